@@ -1,0 +1,49 @@
+"""Tiny random-weight transformers models."""
+
+import json
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+DATA = Path(__file__).parent / "data"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+GRANITE_ROLLOUTS = Path(__file__).parents[1] / "data" / "granite_rollouts.jsonl.xz"
+MOE_CONFIGS = json.loads((DATA / "tiny_moe_configs.json").read_text())
+DENSE_CONFIG = {
+    "vocab_size": 128,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 256,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+
+
+def tiny_model(family="qwen3_moe", *, dtype=torch.float32, seed=0, **overrides):
+    """A causal LM in eval mode. A family that is not a known MoE is built as a dense model."""
+    config = AutoConfig.for_model(family, **{**MOE_CONFIGS.get(family, DENSE_CONFIG), **overrides})
+    # grouped_mm has no float64 kernel.
+    options = {"experts_implementation": "eager"} if dtype == torch.float64 and family in MOE_CONFIGS else {}
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        model = AutoModelForCausalLM.from_config(config, **options)
+        randomise(model)
+    return model.to(dtype).eval()
+
+
+@torch.no_grad()
+def randomise(model):
+    """Default weights are so small, or so uniform, that a wrong route, bias or scale would change nothing."""
+    for name, tensor in model.state_dict().items():
+        if not tensor.is_floating_point():
+            continue
+        if tensor.ndim >= 2:
+            tensor.normal_(std=0.15)
+        elif "bias" in name or "per_expert_scale" in name:
+            tensor.add_(0.1 * torch.randn_like(tensor))

@@ -1,0 +1,1 @@
+"""The accelerate training loop, its configuration and its samplers."""
