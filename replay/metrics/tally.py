@@ -1,0 +1,109 @@
+"""The host side of `Metrics`: fetch the records, merge them in float64 and read out plain numbers."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import islice, zip_longest
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from replay.errors import ReplayError
+from replay.metrics.entry import Entry, Histogram, Reduction
+from replay.metrics.registry import REGISTRY, describe
+
+# A key, its reduction and its parts (a mean has two: total and count). Each part is a number or a vector.
+Record = tuple[str, Reduction, tuple[Any, ...]]
+Tally = tuple[str, Reduction, list[list[float]]]
+
+
+class Reduced(dict[str, float]):
+    """A dict of plain floats, ready for a logger. Bin counts are kept apart, in `.histograms`."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.histograms: dict[str, Histogram] = {}
+
+
+def to_host(records: Sequence[Record]) -> list[Tally]:
+    """Turn every part into a list of floats, with one transfer per device and dtype."""
+    alike = defaultdict(list)
+    for _, _, parts in records:
+        for part in parts:
+            if isinstance(part, Tensor):
+                alike[part.device, part.dtype].append(part.reshape(-1))
+    fetched = {kind: iter(torch.cat(tensors).cpu().double().tolist()) for kind, tensors in alike.items()}
+
+    def floats(part: Any) -> list[float]:
+        if isinstance(part, Tensor):
+            return list(islice(fetched[part.device, part.dtype], part.numel()))
+        return np.asarray(part, dtype=np.float64).reshape(-1).tolist()
+
+    return [(key, reduction, [floats(part) for part in parts]) for key, reduction, parts in records]
+
+
+def merge(tallies: Iterable[Tally]) -> list[Tally]:
+    """One tally per key."""
+    merged: dict[str, Tally] = {}
+    for key, reduction, parts in tallies:
+        if key in merged:
+            _, earlier_reduction, earlier = merged[key]
+            if reduction != earlier_reduction:
+                raise ReplayError(f"Metric {key!r} is both a {earlier_reduction} and a {reduction}. Rename one.")
+            parts = [_combine(reduction, *pair) for pair in zip(earlier, parts, strict=True)]
+        merged[key] = (key, reduction, parts)
+    return list(merged.values())
+
+
+def _combine(reduction: Reduction, left: list[float], right: list[float]) -> list[float]:
+    if reduction in ("max", "min"):
+        # Python's own max and min would drop a NaN or keep it, depending on the order.
+        return (np.maximum if reduction == "max" else np.minimum)(left, right).tolist()
+    return [a + b for a, b in zip_longest(left, right, fillvalue=0.0)]
+
+
+def read_out(tallies: Iterable[Tally]) -> Reduced:
+    reduced = Reduced()
+    for key, reduction, parts in tallies:
+        entry = _entry(key, reduction)
+        if reduction == "histogram":
+            reduced.histograms[key] = histogram = _histogram(entry, parts[0])
+            reduced.update({e.key: e.read(histogram) for e in REGISTRY.values() if e.source == key and e.read})
+        elif "*" in key:
+            for index, bucket in enumerate(zip(*parts, strict=True)):
+                reduced[entry.bucket_key(index)] = _value(entry, bucket)
+        elif all(len(part) == 1 for part in parts):
+            reduced[key] = _value(entry, [part[0] for part in parts])
+        else:
+            raise ReplayError(f"Metric {key!r} was given a vector. Pass one number, or put a * in the key.")
+    return reduced
+
+
+def _entry(key: str, reduction: Reduction) -> Entry:
+    entry = (REGISTRY.get(key) if "*" in key else describe(key)) or Entry(key, "", reduction)
+    if entry.reduction == reduction:
+        return entry
+    if entry.key == key:
+        raise ReplayError(f"Metric {key!r} is registered as a {entry.reduction} but was built as a {reduction}.")
+    return Entry(key, "", reduction)
+
+
+def _histogram(entry: Entry, counts: list[float]) -> Histogram:
+    if len(entry.edges) != len(counts) + 1:
+        raise ReplayError(f"Histogram {entry.key!r} has {len(counts)} counts but {len(entry.edges)} registered edges.")
+    return Histogram(entry.edges, tuple(counts))
+
+
+def _value(entry: Entry, parts: Sequence[float]) -> float:
+    if entry.reduction == "mean":
+        total, count = parts
+        return total / count if count else entry.neutral
+    if entry.reduction == "ess":
+        total, total_of_squares, count = parts
+        if not count:
+            return entry.neutral
+        return total * total / (total_of_squares * count) if total_of_squares else 0.0
+    nothing_measured = {"max": -math.inf, "min": math.inf}.get(entry.reduction)
+    return entry.neutral if parts[0] == nothing_measured else parts[0]
