@@ -1,0 +1,224 @@
+"""One sampled sequence and everything recorded about how it was sampled."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from numbers import Integral, Real
+from typing import Any, Literal, get_args
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from replay.errors import ReplayError
+from replay.rollouts.advice import how_to_get
+from replay.rollouts.routes import as_routes
+from replay.rollouts.sampling import Sampling
+from replay.rollouts.spans import Placeholder, WeightSpan, as_placeholders, as_weight_spans
+from replay.rollouts.support import Support, check_holds_sampled
+from replay.rollouts.values import any_tensor, brief, flags, floats, integer, located, tensor, token_ids
+
+LogprobKind = Literal["raw", "tempered", "processed"]
+Engine = Literal["vllm", "sglang"]
+
+MAX_TOKENS = 2**24
+# vLLM's stand-in for -inf and NaN over HTTP. It passes a finiteness check and then overflows the ratio.
+LOGPROB_SENTINEL = -9999.0
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Experience:
+    """T tokens, of which the first P are the prompt and the other C the completion.
+
+    Takes lists, arrays or tensors on any device, validates them, and holds host tensors. `dataclasses.replace`
+    gives a changed copy and validates again.
+
+    Attributes:
+        tokens: [T] int64.
+        logprobs: [C] the sampler's. A null, NaN, infinite or -9999 value is held as NaN, and its token is masked out.
+        routed_experts: [T-1, L, K] int16, -1 where not recorded. Row t belongs to input token t. The layer axis is
+            the engine's own, in which a layer without a router is all zeros.
+        support: one row per completion token.
+        action_mask: [C] bool, true for the tokens that carry loss. Defaults to all of them.
+        sampling, logprob_kind: None means unknown. "raw" logprobs come before temperature and truncation,
+            "tempered" after temperature, "processed" after both.
+        group: any label shared by the samples whose rewards are compared with each other.
+        finish_reason: "stop", "length", "abort", "nan", "unfinished" or another of the engine's reasons.
+        stop_reason: the stop string or token id that ended the sample.
+        engine: decides the order of top-k, top-p and min-p when a support is rebuilt.
+        multi_modal_inputs: tensors for the model's forward, such as `pixel_values`.
+        prompt_embeds: [P, D], used where `is_token_ids` [P] is false, or everywhere if that is None.
+        info: the record's other fields.
+        origin: where the sample was read from. Errors about it quote this.
+    """
+
+    tokens: Tensor
+    prompt_length: int
+    logprobs: Tensor
+    routed_experts: Tensor | None = None
+    support: Support | None = None
+    action_mask: Tensor = None  # type: ignore[assignment]  # None only until validation fills it in.
+    sampling: Sampling | None = None
+    logprob_kind: LogprobKind | None = None
+    reward: float | None = None
+    group: str | int | None = None
+    finish_reason: str | None = None
+    stop_reason: str | int | None = None
+    weight_versions: tuple[WeightSpan, ...] = ()
+    engine: Engine | None = None
+    multi_modal_inputs: dict[str, Tensor] | None = None
+    placeholders: dict[str, tuple[Placeholder, ...]] | None = None
+    prompt_embeds: Tensor | None = None
+    is_token_ids: Tensor | None = None
+    info: dict[str, Any] = field(default_factory=dict)
+    origin: str | None = None
+
+    def __post_init__(self) -> None:
+        with located(self.origin):
+            for validate in (_tokens, _logprobs, _records, _labels, _media):
+                vars(self).update(validate(self))
+
+    @property
+    def completion_length(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    @property
+    def unusable_logprobs(self) -> int:
+        """How many tokens are masked out because the sampler reported no usable logprob."""
+        return int(self.logprobs.isnan().sum())
+
+    def truncate(self, max_tokens: int) -> "Experience":
+        """The first `max_tokens` tokens, prompt included, with everything recorded about them."""
+        if max_tokens >= len(self.tokens):
+            return self
+        with located(self.origin):
+            _check_cut(self, max_tokens)
+        kept = max_tokens - self.prompt_length
+        return replace(
+            self,
+            tokens=self.tokens[:max_tokens].clone(),
+            logprobs=self.logprobs[:kept].clone(),
+            action_mask=self.action_mask[:kept].clone(),
+            routed_experts=None if self.routed_experts is None else self.routed_experts[: max_tokens - 1].clone(),
+            support=None if self.support is None else self.support[:kept],
+            weight_versions=tuple(
+                span._replace(end=min(span.end, kept)) for span in self.weight_versions if span.start < kept
+            ),
+            finish_reason="nan" if self.finish_reason == "nan" else "length",
+            stop_reason=None,
+        )
+
+    def __repr__(self) -> str:
+        routes = None if self.routed_experts is None else list(self.routed_experts.shape)
+        return (
+            f"Experience(prompt_length={self.prompt_length}, completion_length={self.completion_length}, "
+            f"routed_experts={routes}, support={self.support}, logprob_kind={self.logprob_kind!r}, "
+            f"reward={self.reward}, finish_reason={self.finish_reason!r}, origin={self.origin!r})"
+        )
+
+
+def _tokens(given: Experience) -> dict[str, Any]:
+    tokens = token_ids(given.tokens, "tokens")
+    prompt_length = integer(given.prompt_length, "prompt_length", minimum=1)
+    if prompt_length > len(tokens):
+        raise ReplayError(f"prompt_length is {prompt_length}, but tokens (prompt and completion) has {len(tokens)}.")
+    if len(tokens) > MAX_TOKENS:
+        raise ReplayError(f"The sample has {len(tokens):,} tokens; the limit is {MAX_TOKENS:,}.")
+    return {"tokens": tensor(tokens), "prompt_length": prompt_length}
+
+
+def _logprobs(given: Experience) -> dict[str, Any]:
+    if given.logprobs is None:
+        raise ReplayError(f"The sampler's logprobs are missing. {how_to_get('logprobs')}")
+    logprobs = floats(given.logprobs, "logprobs")
+    _check_one_per_completion_token(given, "logprobs", len(logprobs))
+    mask = np.isfinite(logprobs) & (logprobs > LOGPROB_SENTINEL)
+    logprobs = np.where(mask, logprobs, np.nan)
+    if given.action_mask is not None:
+        actions = flags(given.action_mask, "action_mask")
+        _check_one_per_completion_token(given, "action_mask", len(actions))
+        mask &= actions
+    return {"logprobs": tensor(logprobs), "action_mask": tensor(mask)}
+
+
+def _records(given: Experience) -> dict[str, Any]:
+    if given.support is not None:
+        _check_type(given.support, Support, "support", "a replay.Support (see Support.from_rows)")
+        _check_one_per_completion_token(given, "support", len(given.support))
+        if given.support.replayed:
+            check_holds_sampled(given.support, given.tokens.numpy()[given.prompt_length :])
+    routes = None if given.routed_experts is None else as_routes(given.routed_experts, len(given.tokens))
+    spans = as_weight_spans(given.weight_versions, given.completion_length)
+    return {"routed_experts": routes, "weight_versions": spans}
+
+
+def _labels(given: Experience) -> dict[str, Any]:
+    check_choice(given.logprob_kind, LogprobKind, "logprob_kind")
+    check_choice(given.engine, Engine, "engine")
+    reward, group = (_unwrap_scalar(value) for value in (given.reward, given.group))
+    _check_type(reward, Real, "reward", "a number")
+    _check_type(group, str | Integral, "group", "a string or an integer")
+    _check_type(given.sampling, Sampling, "sampling", "a replay.Sampling")
+    _check_type(given.finish_reason, str, "finish_reason", "a string")
+    _check_type(given.stop_reason, str | int, "stop_reason", "a string or a token id")
+    _check_type(given.info, Mapping, "info", "a dict")
+    if reward is not None and abs(reward) > 3e38:
+        raise ReplayError(f"reward must fit in a float32, not {brief(reward)}. Use None where there is no reward.")
+    return {"reward": None if reward is None else float(reward), "group": group, "info": dict(given.info or {})}
+
+
+def _media(given: Experience) -> dict[str, Any]:
+    _check_type(given.multi_modal_inputs, Mapping, "multi_modal_inputs", "a dict of tensors")
+    inputs = {
+        str(name): any_tensor(value, f"multi_modal_inputs[{brief(name)}]")
+        for name, value in (given.multi_modal_inputs or {}).items()
+    }
+    embeds = None if given.prompt_embeds is None else any_tensor(given.prompt_embeds, "prompt_embeds")
+    if embeds is not None and (embeds.ndim != 2 or len(embeds) != given.prompt_length):
+        raise ReplayError(f"prompt_embeds must be [{given.prompt_length}, hidden size], not {list(embeds.shape)}.")
+    is_token_ids = None if given.is_token_ids is None else tensor(flags(given.is_token_ids, "is_token_ids"))
+    if is_token_ids is not None and len(is_token_ids) != given.prompt_length:
+        raise ReplayError(f"is_token_ids has {len(is_token_ids)} flags for {given.prompt_length} prompt tokens.")
+    if is_token_ids is not None and embeds is None and not is_token_ids.all():
+        raise ReplayError("is_token_ids says that part of the prompt was embeddings: pass them as prompt_embeds.")
+    return {
+        "multi_modal_inputs": inputs or None,
+        "placeholders": as_placeholders(given.placeholders, len(given.tokens)),
+        "prompt_embeds": embeds,
+        "is_token_ids": is_token_ids,
+    }
+
+
+def _check_cut(experience: Experience, max_tokens: int) -> None:
+    if max_tokens < experience.prompt_length:
+        raise ReplayError(
+            f"Cannot truncate to {max_tokens} tokens: the prompt alone has {experience.prompt_length}, and the "
+            "completion was sampled from all of it. Raise the limit or drop the sample."
+        )
+    for modality, spans in (experience.placeholders or {}).items():
+        if any(span.offset + span.length > max_tokens for span in spans):
+            raise ReplayError(
+                f"Truncating to {max_tokens} tokens would cut a placeholder for {brief(modality)} from its "
+                "multi_modal_inputs. Raise the limit, or join only the turns before it."
+            )
+
+
+def check_choice(value: Any, choices: Any, name: str) -> None:
+    if value is not None and not (isinstance(value, str) and value in get_args(choices)):
+        raise ReplayError(f"{name} must be one of {', '.join(map(repr, get_args(choices)))}, not {brief(value)}.")
+
+
+def _check_type(value: Any, kind: Any, name: str, expected: str) -> None:
+    if value is not None and not isinstance(value, kind):
+        raise ReplayError(f"{name} must be {expected}, not {brief(value)}.")
+
+
+def _check_one_per_completion_token(given: Experience, name: str, length: int) -> None:
+    if length != given.completion_length:
+        raise ReplayError(
+            f"{name} has {length} entries for {given.completion_length} completion tokens "
+            f"({len(given.tokens)} tokens, {given.prompt_length} of them prompt). It needs one for each."
+        )
+
+
+def _unwrap_scalar(value: Any) -> Any:
+    return value.item() if isinstance(value, torch.Tensor | np.ndarray | np.generic) and value.ndim == 0 else value

@@ -1,0 +1,144 @@
+"""Strict conversion of untrusted lists, arrays and tensors, and errors that say where the value came from."""
+
+import reprlib
+from array import array
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch
+
+from replay.errors import ReplayError
+
+MAX_ID = 2**31 - 1
+
+
+@contextmanager
+def located(where: str | None) -> Iterator[None]:
+    """Put `where` in front of any `ReplayError` raised inside."""
+    try:
+        yield
+    except ReplayError as error:
+        if not where:
+            raise
+        raise ReplayError(f"{where}: {error}") from None
+
+
+def brief(value: Any) -> str:
+    """A repr that stays short and printable whatever the payload holds."""
+    return reprlib.repr(value)
+
+
+def get(record: Any, name: str, default: Any = None) -> Any:
+    """A key of a mapping or an attribute of an object. A null counts as absent."""
+    value = record.get(name) if isinstance(record, Mapping) else getattr(record, name, None)
+    return default if value is None else value
+
+
+def integer(value: Any, name: str, minimum: int = 0) -> int:
+    if isinstance(value, torch.Tensor) and value.ndim == 0:
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, Integral) or not minimum <= int(value) <= MAX_ID:
+        raise ReplayError(f"{name} must be an integer from {minimum} to {MAX_ID}, not {brief(value)}.")
+    return int(value)
+
+
+def integers(values: Any, name: str, ndim: int = 1) -> np.ndarray:
+    """An integer array in whatever width it came in. Nothing is rounded or wrapped."""
+    result = _flat_integers(values) if ndim == 1 and type(values) is list else None
+    if result is None:
+        result = _array(values, name, ndim)
+    if result.size == 0:
+        return np.zeros(result.shape, np.int64)
+    if result.dtype.kind not in "iu":
+        raise ReplayError(f"{name} must hold integers, not {brief(values)}.")
+    return result
+
+
+def token_ids(values: Any, name: str) -> np.ndarray:
+    ids = integers(values, name)
+    if ids.size and (ids.min() < 0 or ids.max() > MAX_ID):
+        position = int(np.argmax((ids < 0) | (ids > MAX_ID)))
+        raise ReplayError(
+            f"{name} holds {ids[position]} at position {position}, which is no token id. "
+            "The sample is corrupt: drop it or sample it again."
+        )
+    return ids.astype(np.int64, copy=False)
+
+
+def floats(values: Any, name: str) -> np.ndarray:
+    """A float32 vector with NaN for nulls. Only a float64 tensor keeps its precision, for reference computations."""
+    if isinstance(values, list | tuple) and type(None) in set(map(type, values)):
+        values = [np.nan if value is None else value for value in values]
+    result = _array(values, name, 1)
+    if result.size and result.dtype.kind not in "iuf":
+        raise ReplayError(f"{name} must hold numbers, not {brief(values)}.")
+    if isinstance(values, torch.Tensor) and values.dtype == torch.float64:
+        return result
+    with np.errstate(over="ignore"):
+        return result.astype(np.float32, copy=False)
+
+
+def flags(values: Any, name: str) -> np.ndarray:
+    result = _array(values, name, 1)
+    if result.dtype.kind not in "biuf" or not ((result == 0) | (result == 1)).all():
+        raise ReplayError(f"{name} must hold only 0 and 1, or booleans, not {brief(values)}.")
+    return result.astype(bool, copy=False)
+
+
+def tensor(values: np.ndarray) -> torch.Tensor:
+    """Share memory where torch can. Read-only memory, such as a mapped file's, is copied."""
+    return torch.from_numpy(np.require(values, requirements="CWA"))
+
+
+def any_tensor(values: Any, name: str) -> torch.Tensor:
+    """A host tensor of any shape and numeric type."""
+    if isinstance(values, torch.Tensor):
+        return values.detach().cpu()
+    result = _array(values, name, None)
+    if result.dtype.kind not in "biuf":
+        raise ReplayError(f"{name} must be a tensor, an array or a list of numbers, not {brief(values)}.")
+    from_python_floats = result.dtype == np.float64 and not isinstance(values, np.ndarray)
+    return tensor(result.astype(np.float32) if from_python_floats else result)
+
+
+def _flat_integers(values: list) -> np.ndarray | None:
+    """The common case, twice as fast as numpy's type discovery."""
+    try:
+        result = np.frombuffer(array("q", values), np.int64)
+    except (TypeError, OverflowError):
+        return None
+    # Python counts True as 1, so look again at the few entries that could have been booleans.
+    suspects = np.flatnonzero((result == 0) | (result == 1)).tolist()
+    return result.astype(bool) if any(type(values[index]) is bool for index in suspects) else result
+
+
+def _array(values: Any, name: str, ndim: int | None) -> np.ndarray:
+    if isinstance(values, torch.Tensor):
+        values = values.detach().cpu()
+        values = (values.float() if values.dtype == torch.bfloat16 else values).numpy()
+    elif isinstance(values, list | tuple) and _holds_text(values):
+        raise ReplayError(f"{name} must hold numbers, not text: {brief(values)}.")
+    try:
+        result = np.asarray(values)
+    except (ValueError, TypeError, OverflowError):
+        raise ReplayError(f"{name} must be a regular array of numbers, not {brief(values)}.") from None
+    if ndim is not None and result.ndim != ndim:
+        found = f"shape {list(result.shape)}" if result.ndim else brief(values)
+        raise ReplayError(f"{name} must be an array of {ndim} dimension{'s' * (ndim > 1)}, not {found}.")
+    return result
+
+
+def _holds_text(values: list | tuple) -> bool:
+    """numpy would widen every element to the longest string, so a small payload could claim gigabytes."""
+    level: Any = values
+    for _ in range(8):
+        types = set(map(type, level))
+        if types & {str, bytes}:
+            return True
+        if not types & {list, tuple}:
+            break
+        level = [item for row in level if isinstance(row, list | tuple) for item in row]
+    return False
