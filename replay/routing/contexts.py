@@ -1,0 +1,156 @@
+"""`force_routes` and `record_routes`."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from replay.errors import ReplayError, warn_once
+from replay.routing.choice import Choice
+from replay.routing.discovery import Decoder, locate
+from replay.routing.overrides import Override, in_backward, in_checkpoint
+from replay.routing.routers import Routers, describe
+from replay.routing.run import RoutingRun, Trace
+from replay.routing.taps import Tap, tap_checkpoints, tap_routers
+
+
+@contextmanager
+def force_routes(
+    model: nn.Module, routes: Tensor, *, load_balancing: bool = False, aligned: bool = False
+) -> Iterator[RoutingRun]:
+    """Send each token to the given experts in every forward pass inside the block.
+
+    Only the choice is fixed. The gate weights come from the model's router by its own rule, so the router learns.
+    Backward may run inside the block or after it, with or without activation checkpointing.
+
+    Args:
+        model: A transformers model, possibly inside PEFT, DDP, FSDP2 or torch.compile.
+        routes: Expert ids `[B, S, L, K]` for `input_ids [B, S]`. L counts all layers, or only those with experts. A row
+            of -1 keeps the router's own choice. Routes on the host are checked without waiting for the device.
+        load_balancing: Keep what `load_balancing_loss` needs: every router's probabilities, with gradient.
+        aligned: Skip the checks, for routes that came from `Routers.align` or from a `RoutingRun`.
+
+    Raises:
+        ReplayError: If the routes do not fit the model or the input, or a router did not take them.
+    """
+    decoder = locate(model)
+    routers = describe(decoder)
+    run = RoutingRun(routers, _checked(routes, routers, aligned), load_balancing)
+    with _joined(decoder, run):
+        yield run
+    if run._latest is None:
+        warn_once("force_routes had no effect, because the model that it was given did not run inside the block.")
+
+
+def record_routes(model: nn.Module, *, load_balancing: bool = False) -> AbstractContextManager[RoutingRun]:
+    """Observe the routers. After each forward pass, `.routes [B, S, L, K]` holds the experts that ran.
+
+    Blocks nest: with a `force_routes` inside or around it, this one records the forced routes.
+    """
+    decoder = locate(model)
+    return _joined(decoder, RoutingRun(describe(decoder), None, load_balancing))
+
+
+def _checked(routes: Tensor, routers: Routers, aligned: bool) -> Tensor | None:
+    if routes is None:
+        raise ReplayError("force_routes got routes=None, so none were recorded. Use record_routes, or neither.")
+    routes = torch.as_tensor(routes)
+    if routes.ndim != 4 or not len(routes):
+        raise ReplayError(f"routes must have shape [batch, tokens, layers, K], not {[*routes.shape]}.")
+    if not routers and not (routes.long() >= 0).any():
+        return None
+    if aligned:
+        return routes.to(torch.int16)
+    return torch.stack([routers.align(row, f"routes[{index}]") for index, row in enumerate(routes.cpu())])
+
+
+# The decoders that have a block open. Nested blocks share one set of overrides.
+_open: dict[nn.Module, "_DecoderForward"] = {}
+
+
+@contextmanager
+def _joined(decoder: Decoder, run: RoutingRun) -> Iterator[RoutingRun]:
+    with ExitStack() as stack:
+        if decoder.module not in _open:
+            _open[decoder.module] = _DecoderForward(decoder, stack)
+            stack.callback(_open.pop, decoder.module)
+        runs = _open[decoder.module].runs
+        runs.append(run)
+        stack.callback(runs.remove, run)
+        yield run
+
+
+class _DecoderForward(Override):
+    """Brackets each forward pass: deals the routes out to the layers, then checks that every layer took its own."""
+
+    def __init__(self, decoder: Decoder, stack: ExitStack) -> None:
+        super().__init__(decoder.module)
+        self.runs: list[RoutingRun] = []
+        self.taps = [Tap(site) for site in decoder.sites]
+        self.stack = stack
+        stack.enter_context(self.installed())
+        tap_routers(self.taps, stack)
+        tap_checkpoints(self.taps, stack)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if in_backward():
+            return self.__wrapped__(*args, **kwargs)
+        if not torch.compiler.is_compiling():
+            tap_checkpoints(self.taps, self.stack)  # checkpointing may have been switched on inside the block
+        inputs = _model_input(self.module, args, kwargs)
+        shape = (inputs.shape[0], inputs.shape[1])
+        choices = self._choices(shape, inputs.device)
+        for tap, choice in zip(self.taps, choices, strict=True):
+            tap.choice = choice
+        try:
+            output = self.__wrapped__(*args, **kwargs)
+        finally:
+            for tap in self.taps:
+                tap.choice = None
+        for tap, choice in zip(self.taps, choices, strict=True):
+            if choice.own is None:
+                raise ReplayError(
+                    f"{tap.site.name} did not run in this forward pass. A fused or quantised MoE block may bypass its "
+                    "router: load the model without it. Apply PEFT and other wrappers before the `with` block."
+                )
+        trace = Trace(shape, inputs.device, choices)
+        for run in self.runs:
+            run._latest = trace
+        return output
+
+    def _choices(self, shape: tuple[int, int], device: torch.device) -> list[Choice]:
+        if not self.taps:
+            return []
+        keep_probabilities = any(run._load_balancing for run in self.runs)
+        has_backward = torch.is_grad_enabled() or in_checkpoint()
+        return [
+            Choice(forced, keep_probabilities=keep_probabilities, checkpoint_safe=not has_backward)
+            for forced in self._forced_by_layer(shape, device)
+        ]
+
+    def _forced_by_layer(self, shape: tuple[int, int], device: torch.device) -> list[Tensor]:
+        forcing = [run._forced for run in self.runs if run._forced is not None]
+        if not forcing:
+            size = (len(self.taps), shape[0] * shape[1], self.taps[0].site.top_k)
+            return list(torch.full(size, -1, dtype=torch.int16, device=device).unbind())
+        routes = forcing[-1]
+        if routes.shape[:2] != shape:
+            raise ReplayError(
+                f"The routes cover [batch, tokens] = {[*routes.shape[:2]]}, but the model's input is {[*shape]}. "
+                "Give one row for each input token, with -1 where none was recorded, such as for the last token."
+            )
+        if routes.device.type == "cpu" and device.type == "cuda" and not torch.compiler.is_compiling():
+            routes = routes.pin_memory()
+        routes = routes.to(device, non_blocking=device.type == "cuda")
+        by_layer = routes.flatten(0, 1).transpose(0, 1).contiguous().unbind()
+        return [by_layer[tap.site.layer] for tap in self.taps]
+
+
+def _model_input(decoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    """Token ids `[B, S]` or embeddings `[B, S, D]`."""
+    for value in (kwargs.get("inputs_embeds"), kwargs.get("input_ids"), *args, *kwargs.values()):
+        if isinstance(value, Tensor) and value.ndim >= 2:
+            return value
+    raise ReplayError(f"{type(decoder).__name__} got neither input_ids [batch, tokens] nor inputs_embeds.")

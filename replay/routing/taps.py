@@ -1,0 +1,151 @@
+"""Hand each router its `Choice`, in the forward pass and again when activation checkpointing reruns it."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from torch import nn
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from replay.errors import ReplayError
+from replay.routing.choice import Choice, InterceptTopK
+from replay.routing.discovery import Site
+from replay.routing.overrides import Override, in_backward, in_checkpoint
+
+# Where transformers' layers and torch's checkpoint_wrapper keep their checkpoint function.
+_CHECKPOINT_FUNCTIONS = ("_gradient_checkpointing_func", "checkpoint_fn")
+
+
+class Tap:
+    """A site and the choice that its next call is to make."""
+
+    def __init__(self, site: Site, choice: Choice | None = None) -> None:
+        self.site = site
+        self.choice = choice
+
+
+def tap_routers(taps: Sequence[Tap], stack: ExitStack) -> None:
+    """Intercept the routers until `stack` closes."""
+    for tap in taps:
+        for scope in tap.site.scopes:
+            stack.enter_context(_RouterForward(scope, tap).installed())
+
+
+def tap_checkpoints(taps: Sequence[Tap], stack: ExitStack) -> None:
+    """Make each checkpoint around the routers carry their choices into backward, until `stack` closes."""
+    below: dict[tuple[nn.Module, str], list[Tap]] = {}
+    for tap in taps:
+        for module in tap.site.ancestors:
+            for name in _CHECKPOINT_FUNCTIONS:
+                if name in vars(module):
+                    below.setdefault((module, name), []).append(tap)
+    for (module, name), inner_taps in below.items():
+        if getattr(vars(module)[name], "taps", None) != inner_taps:
+            stack.enter_context(_Checkpoint(module, name, inner_taps).installed())
+
+
+class _RouterForward(Override):
+    def __init__(self, module: nn.Module, tap: Tap) -> None:
+        super().__init__(module)
+        self.look_past_own_kind()
+        self.tap = tap
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        site, choice = self.tap.site, self.tap.choice
+        if choice is None:
+            if in_backward():  # of an ordinary forward pass, which has nothing to do with the open context
+                return self.__wrapped__(*args, **kwargs)
+            raise ReplayError(f"{site.name} was called on its own. Routes apply to a forward pass of the whole model.")
+        _check_call(site, choice)
+        if site.rule is not None:
+            output = site.rule(self.module, choice.choose, *args, **kwargs)
+        else:
+            with InterceptTopK(choice, site.num_experts):
+                output = self.__wrapped__(*args, **kwargs)
+        _check_result(site, choice)
+        return output
+
+
+def _check_call(site: Site, choice: Choice) -> None:
+    if choice.own is not None:
+        raise ReplayError(f"{site.name} ran twice in one forward pass, but routes hold one row per token and layer.")
+    if not choice.checkpoint_safe and in_checkpoint():
+        raise ReplayError(
+            f"{site.name} runs inside a direct call of torch.utils.checkpoint, which would rerun it in backward without "
+            "its routes. Use model.gradient_checkpointing_enable(), or torch's checkpoint_wrapper on each layer."
+        )
+
+
+def _check_result(site: Site, choice: Choice) -> None:
+    if choice.own is None:
+        raise ReplayError(
+            f"{site.name} was not intercepted: it ran no top-{site.top_k} over {site.num_experts} experts. If a fused "
+            "kernel has replaced it, load the model with use_kernels=False. If it chooses in another way, describe "
+            "that with replay.register_router."
+        )
+    if choice.own.shape != choice.forced.shape:
+        raise ReplayError(
+            f"{site.name} made choices of shape {[*choice.own.shape]} where the input calls for "
+            f"{[*choice.forced.shape]}. Routers that see only some of the tokens cannot be replayed."
+        )
+
+
+class _Checkpoint(Override):
+    """A checkpoint function that ties the choices to the checkpointed call itself.
+
+    Routes kept anywhere else are wrong once a second forward pass precedes the backward pass, or the context closes.
+    """
+
+    def __init__(self, module: nn.Module, name: str, taps: list[Tap]) -> None:
+        super().__init__(module, name)
+        self.look_past_own_kind()
+        self.taps = taps
+
+    def __call__(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        waiting = [(tap.site, tap.choice) for tap in self.taps if tap.choice is not None and tap.choice.own is None]
+        for _, choice in waiting:
+            choice.checkpoint_safe = True
+        region = _Region(function, waiting)
+        return region.unpack(self.__wrapped__(region.run, *args, **kwargs))
+
+
+class _Region:
+    """A checkpointed function, with the choices that were made in its first run."""
+
+    def __init__(self, function: Callable[..., Any], choices: list[tuple[Site, Choice]]) -> None:
+        self.function = function
+        self.choices = choices
+        self.has_run = False
+        self.structure: Any = None
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        if self.has_run:
+            return self._rerun(*args, **kwargs)
+        output = self.function(*args, **kwargs)
+        self.has_run = True
+        self.choices = [(site, choice) for site, choice in self.choices if choice.own is not None]
+        return self._pack(output, [choice for _, choice in self.choices])
+
+    def _rerun(self, *args: Any, **kwargs: Any) -> Any:
+        pinned = [choice.pinned() for _, choice in self.choices]
+        taps = [Tap(site, choice) for (site, _), choice in zip(self.choices, pinned, strict=True)]
+        with ExitStack() as stack:
+            tap_routers(taps, stack)
+            tap_checkpoints(taps, stack)
+            return self._pack(self.function(*args, **kwargs), pinned)
+
+    def _pack(self, output: Any, choices: list[Choice]) -> Any:
+        """Only its outputs leave a reentrant checkpoint with a gradient, so the router probabilities join them."""
+        probabilities = [choice.probabilities for choice in choices if choice.probabilities is not None]
+        if not probabilities:
+            return output
+        leaves, self.structure = tree_flatten((output, probabilities))
+        return tuple(leaves)
+
+    def unpack(self, packed: Any) -> Any:
+        if self.structure is None:
+            return packed
+        output, probabilities = tree_unflatten(packed, self.structure)
+        for (_, choice), tensor in zip(self.choices, probabilities, strict=True):
+            choice.probabilities = tensor
+        return output
