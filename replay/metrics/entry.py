@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
-Reduction = Literal["mean", "sum", "max", "min", "ess", "histogram", "quantile"]
+Reduction = Literal["mean", "sum", "max", "min", "ess", "histogram", "quantile", "table", "derived"]
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,8 @@ class Entry:
         neutral: The value reported when nothing was measured.
         labels: What replaces the `*` for each bucket. Without labels, buckets are numbered 00, 01, ...
         edges: A histogram's bin edges.
-        source: The key of the histogram that a quantile is read from.
-        read: Turns that histogram into the quantile's value.
+        source: The key of the histogram or table that a `quantile` or `derived` value is read from.
+        read: Turns that `Histogram`, or the table's list of rows, into the value.
     """
 
     key: str
@@ -48,7 +48,7 @@ class Entry:
     labels: tuple[str, ...] = ()
     edges: tuple[float, ...] = ()
     source: str | None = None
-    read: Callable[[Histogram], float] | None = None
+    read: Callable[[Any], float] | None = None
 
     def is_healthy(self, value: float) -> bool:
         low, high = self.healthy

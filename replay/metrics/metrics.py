@@ -64,6 +64,11 @@ class Metrics(Mapping[str, float]):
         """Counts in the bins that the key's registry entry fixes."""
         return _single(key, "histogram", counts)
 
+    @staticmethod
+    def table(key: str, counts: Tensor) -> "Metrics":
+        """Counts [rows, columns], added cell by cell. Registry entries with this `source` are read from the sum."""
+        return _single(key, "table", *counts.unbind())
+
     def reduce(self, group: "ProcessGroup | None" = None) -> Reduced:
         """Plain floats over all ranks. Every rank must call it; they need not hold the same keys.
 

@@ -20,11 +20,12 @@ Tally = tuple[str, Reduction, list[list[float]]]
 
 
 class Reduced(dict[str, float]):
-    """A dict of plain floats, ready for a logger. Bin counts are kept apart, in `.histograms`."""
+    """A dict of plain floats, ready for a logger. Counts are kept apart, in `.histograms` and `.tables`."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.histograms: dict[str, Histogram] = {}
+        self.tables: dict[str, list[list[float]]] = {}
 
 
 def to_host(records: Sequence[Record]) -> list[Tally]:
@@ -52,7 +53,7 @@ def merge(tallies: Iterable[Tally]) -> list[Tally]:
             _, earlier_reduction, earlier = merged[key]
             if reduction != earlier_reduction:
                 raise ReplayError(f"Metric {key!r} is both a {earlier_reduction} and a {reduction}. Rename one.")
-            parts = [_combine(reduction, *pair) for pair in zip(earlier, parts, strict=True)]
+            parts = [_combine(reduction, *pair) for pair in zip_longest(earlier, parts, fillvalue=[])]
         merged[key] = (key, reduction, parts)
     return list(merged.values())
 
@@ -70,15 +71,22 @@ def read_out(tallies: Iterable[Tally]) -> Reduced:
         entry = _entry(key, reduction)
         if reduction == "histogram":
             reduced.histograms[key] = histogram = _histogram(entry, parts[0])
-            reduced.update({e.key: e.read(histogram) for e in REGISTRY.values() if e.source == key and e.read})
+            reduced.update(_derived(key, histogram))
+        elif reduction == "table":
+            reduced.tables[key] = parts
+            reduced.update(_derived(key, parts))
         elif "*" in key:
             for index, bucket in enumerate(zip(*parts, strict=True)):
-                reduced[entry.bucket_key(index)] = _value(entry, bucket)
+                reduced[entry.bucket_key(index)] = float(_value(entry, bucket))
         elif all(len(part) == 1 for part in parts):
-            reduced[key] = _value(entry, [part[0] for part in parts])
+            reduced[key] = float(_value(entry, [part[0] for part in parts]))
         else:
             raise ReplayError(f"Metric {key!r} was given a vector. Pass one number, or put a * in the key.")
     return reduced
+
+
+def _derived(key: str, counts: Histogram | list[list[float]]) -> dict[str, float]:
+    return {entry.key: float(entry.read(counts)) for entry in REGISTRY.values() if entry.source == key and entry.read}
 
 
 def _entry(key: str, reduction: Reduction) -> Entry:

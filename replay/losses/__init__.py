@@ -1,0 +1,47 @@
+"""Policy losses on plain tensors: objective, importance weight, rejection and aggregation, chosen by a `Recipe`."""
+
+from replay.losses.advantages import group_advantages
+from replay.losses.aggregation import Totals, totals
+from replay.losses.correction import Correction, correct
+from replay.losses.inputs import Mismatch, Tokens
+from replay.losses.objectives import CISPO, DPPO, GSPO, IPO, PPO, SAPO, Reinforce
+from replay.losses.policy import LossOutput, policy_loss
+from replay.losses.presets import PRESETS, preset
+from replay.losses.recipe import Recipe
+from replay.losses.reference_kl import ReferenceKL
+from replay.losses.rejection import K2, K3, OffPolicySequence, RatioBand, Stale, Veto
+from replay.losses.weights import CIS, Clip, Mask, Ratio, Truncate
+
+__all__ = [
+    "CIS",
+    "CISPO",
+    "DPPO",
+    "GSPO",
+    "IPO",
+    "K2",
+    "K3",
+    "PPO",
+    "PRESETS",
+    "SAPO",
+    "Clip",
+    "Correction",
+    "LossOutput",
+    "Mask",
+    "Mismatch",
+    "OffPolicySequence",
+    "Ratio",
+    "RatioBand",
+    "Recipe",
+    "ReferenceKL",
+    "Reinforce",
+    "Stale",
+    "Tokens",
+    "Totals",
+    "Truncate",
+    "Veto",
+    "correct",
+    "group_advantages",
+    "policy_loss",
+    "preset",
+    "totals",
+]

@@ -1,0 +1,67 @@
+"""Advantages from the rewards of several rollouts of one prompt."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from replay.errors import ReplayError
+from replay.losses.checks import check_choice
+
+Method = Literal["grpo", "dr_grpo", "rloo"]
+METHODS = ("grpo", "dr_grpo", "rloo")
+
+
+def group_advantages(
+    rewards: Tensor | Sequence[float],
+    groups: Tensor | Sequence[int],
+    *,
+    method: Method = "grpo",
+    singletons: Literal["zero", "reward"] = "zero",
+) -> Tensor:
+    """Each reward against the others of its group: [B], without gradient, exactly 0 where a group's rewards are equal.
+
+    Pass whole groups, before they are split over ranks or micro-batches.
+
+    Args:
+        rewards: [B], finite.
+        groups: [B] integer ids, in any order.
+        method: `grpo` is `(R - mean) / (std + 1e-6)`, with G - 1 as the variance's divisor for a group of G.
+            `dr_grpo` is `R - mean`. `rloo` is R minus the mean of the others.
+        singletons: A group of one has no baseline. Its advantage is `zero`, or its `reward` as in verl.
+    """
+    check_choice("advantage method", method, METHODS)
+    check_choice("singletons option", singletons, ("zero", "reward"))
+    rewards, groups = _checked(rewards, groups)
+    values = rewards.detach().cpu().double()
+    ids, group = groups.cpu().unique(return_inverse=True)
+
+    def over_group(per_sample: Tensor, reduce: str) -> Tensor:
+        return values.new_zeros(len(ids)).scatter_reduce(0, group, per_sample, reduce, include_self=False)[group]
+
+    # The mean of equal numbers can be off by a rounding error, which dividing by the std would magnify.
+    shifted = values - over_group(values, "amin")
+    advantages = shifted - over_group(shifted, "mean")
+    size = over_group(torch.ones_like(values), "sum")
+    others = (size - 1).clamp(min=1)
+    if method == "grpo":
+        advantages = advantages / ((over_group(advantages.square(), "sum") / others).sqrt() + 1e-6)
+    elif method == "rloo":
+        advantages = advantages * size / others
+    if singletons == "reward":
+        advantages = torch.where(size == 1, values, advantages)
+    return advantages.to(rewards.device, torch.promote_types(rewards.dtype, torch.float32))
+
+
+def _checked(rewards: Tensor | Sequence[float], groups: Tensor | Sequence[int]) -> tuple[Tensor, Tensor]:
+    try:
+        rewards, groups = torch.as_tensor(rewards), torch.as_tensor(groups)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ReplayError(f"Every sample needs a number as its reward and an integer as its group: {error}") from error
+    if rewards.ndim != 1 or rewards.shape != groups.shape:
+        raise ReplayError(f"rewards and groups must both be [B], not {list(rewards.shape)} and {list(groups.shape)}.")
+    if not rewards.isfinite().all():
+        index = int((~rewards.isfinite()).nonzero()[0])
+        raise ReplayError(f"Sample {index} has reward {rewards[index].item()}. Give it a finite one or leave it out.")
+    return rewards, groups

@@ -1,0 +1,130 @@
+"""The half of the loss that has no gradient: importance weights, rejection and the mismatch metrics."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from replay.errors import ReplayError
+from replay.losses.aggregation import Totals, count
+from replay.losses.checks import check_tensor
+from replay.losses.inputs import Mismatch, compare
+from replay.losses.loss_metrics import rejection_metrics, weight_metrics
+from replay.losses.mismatch_metrics import mismatch_metrics
+from replay.losses.presets import as_recipe
+from replay.losses.recipe import Recipe, normalizes, weight_level
+from replay.losses.reductions import row_sum
+from replay.losses.rejection import rule_name
+from replay.metrics import Metrics
+
+
+@dataclass(frozen=True)
+class Correction:
+    """
+    Attributes:
+        weights: [B, C] importance weights, 0 where masked. Rejection does not change them.
+        keep: [B, C] bool, the live tokens that passed every rule.
+        metrics: The mismatch, and what the weight and each rule did.
+        counts: This micro-batch's part of the step, which `totals` adds up.
+    """
+
+    weights: Tensor
+    keep: Tensor
+    metrics: Metrics
+    counts: Totals
+
+
+def correct(
+    logprobs: Tensor,
+    sampler_logprobs: Tensor,
+    advantages: Tensor,
+    mask: Tensor,
+    *,
+    recipe: Recipe | str = "ppo",
+    old_logprobs: Tensor | None = None,
+    staleness: Tensor | None = None,
+    totals: Totals | None = None,
+) -> Correction:
+    """The weights, rejection mask and mismatch metrics that `policy_loss` would use, from the same arguments.
+
+    Use it to correct a loss of your own, to measure mismatch alone, or as the pre-pass of a recipe that
+    `needs_prepass`: `totals([correct(...) for each micro-batch])`.
+    """
+    recipe = as_recipe(recipe)
+    m = checked_mismatch(recipe, logprobs, sampler_logprobs, advantages, mask, old_logprobs, staleness, totals)
+    return apply_rules(recipe, m, mask, totals)
+
+
+def checked_mismatch(
+    recipe: Recipe,
+    logprobs: Tensor,
+    sampler_logprobs: Tensor,
+    advantages: Tensor,
+    mask: Tensor,
+    old_logprobs: Tensor | None,
+    staleness: Tensor | None,
+    totals: Totals | None,
+) -> Mismatch:
+    check_tensor("logprobs", logprobs, logprobs)
+    check_tensor("sampler_logprobs", sampler_logprobs, logprobs)
+    check_tensor("advantages", advantages, logprobs, per_sequence=True)
+    check_tensor("mask", mask, logprobs)
+    if old_logprobs is not None:
+        check_tensor("old_logprobs", old_logprobs, logprobs)
+    if staleness is not None:
+        check_tensor("staleness", staleness, logprobs, per_sequence=True)
+    elif recipe.needs_staleness:
+        raise ReplayError("The Stale rule needs each token's age. Pass staleness=batch.staleness(current_version).")
+    if totals is not None and not isinstance(totals, Totals):
+        raise ReplayError(f"totals must be what replay.totals(masks) returns, but is a {type(totals).__name__}.")
+    if totals is not None and totals.weight_sum is None and recipe.needs_prepass:
+        setting = "normalize=True" if normalizes(recipe) else "shrink_denominator=True"
+        raise ReplayError(
+            f"{setting} depends on the ratios of the whole step, and totals(masks) has seen only masks. Pass "
+            "totals([replay.losses.correct(..., recipe=recipe) for each micro-batch]), or turn the setting off."
+        )
+    return compare(logprobs, sampler_logprobs, advantages, mask, old_logprobs, staleness)
+
+
+@torch.no_grad()
+def apply_rules(recipe: Recipe, m: Mismatch, mask: Tensor, totals: Totals | None) -> Correction:
+    weights = m.live if recipe.weight is None else _masked("weight", recipe.weight(m), m)
+    verdicts = {rule_name(rule): _verdict(rule_name(rule), rule(m), m) for rule in recipe.reject}
+    keep = m.mask
+    for verdict in verdicts.values():
+        keep = keep & verdict
+    given = row_sum(mask.bool())
+    ratio = m.live if recipe.weight is None else m.ratio_at(weight_level(recipe))
+    metrics = (
+        mismatch_metrics(m, given) + weight_metrics(m, weights, ratio, keep) + rejection_metrics(m, verdicts, keep)
+    )
+
+    tokens, sequences = count(row_sum(keep) if shrinks(recipe) else given)
+    if weight_level(recipe) == "token":
+        counts = Totals(tokens, sequences, 1, weights.sum(), m.lengths.sum())
+    else:
+        counts = Totals(tokens, sequences, 1, m.sequence_mean(weights).sum(), (m.lengths > 0).sum())
+    if normalizes(recipe):
+        weights = weights / mean_weight(counts if totals is None else totals)
+    return Correction(weights, keep, metrics, counts)
+
+
+def shrinks(recipe: Recipe) -> bool:
+    return recipe.shrink_denominator and len(recipe.reject) > 0
+
+
+def mean_weight(step: Totals) -> Tensor:
+    """1 when every weight is next to nothing, since dividing would then only magnify noise."""
+    assert step.weight_sum is not None and step.weight_count is not None
+    mean = step.weight_sum / step.weight_count.clamp(min=1)
+    return torch.where(mean > 1e-8, mean, 1.0)
+
+
+def _masked(name: str, weights: Tensor, m: Mismatch) -> Tensor:
+    check_tensor(f"The result of {name}", weights, m.live, per_sequence=True)
+    return torch.where(m.mask, weights[:, None] if weights.ndim == 1 else weights, 0.0)
+
+
+def _verdict(name: str, keep: Tensor, m: Mismatch) -> Tensor:
+    check_tensor(f"The result of {name}", keep, m.live, per_sequence=True)
+    return (keep[:, None] if keep.ndim == 1 else keep).bool()

@@ -1,0 +1,133 @@
+"""What the parts of a loss read. Masked slots are zeroed here, before anything takes an `exp`."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from replay.losses.members import LiveMembers
+from replay.losses.reductions import MAX_LOG_RATIO, clean_logprobs, row_sum
+
+Level = Literal["token", "sequence", "geometric"]
+LEVELS = ("token", "sequence", "geometric")
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """Trainer against sampler, for weights and rejection rules. No gradient; [B, C], 0 where masked, unless noted.
+
+    Attributes:
+        logprobs: The trainer's now.
+        trainer_logprobs: `old_logprobs` when they were given, otherwise `logprobs`.
+        sampler_logprobs: The sampler's.
+        raw_log_ratio: `trainer_logprobs - sampler_logprobs`.
+        log_ratio: The same, clamped to ±20.
+        ratio: `exp(log_ratio)`.
+        k3: `ratio - 1 - log_ratio`.
+        advantages: [B, C] or [B, 1].
+        mask: Bool. False also where the sampler's logprob is not finite.
+        live: `mask` as floats.
+        lengths: [B, 1], the live tokens of each sequence.
+        staleness: Weight versions between sampling and now, or None.
+    """
+
+    logprobs: Tensor
+    trainer_logprobs: Tensor
+    sampler_logprobs: Tensor
+    raw_log_ratio: Tensor
+    log_ratio: Tensor
+    ratio: Tensor
+    k3: Tensor
+    advantages: Tensor
+    mask: Tensor
+    live: Tensor
+    lengths: Tensor
+    staleness: Tensor | None
+
+    def sequence_mean(self, values: Tensor) -> Tensor:
+        """[B, 1], from values that are 0 where masked."""
+        return row_sum(values) / self.lengths.clamp(min=1)
+
+    def ratio_at(self, level: Level) -> Tensor:
+        """Each token's ratio [B, C], or their product or geometric mean over the sequence [B, 1]."""
+        if level == "token":
+            return self.ratio
+        log_ratio = row_sum(self.raw_log_ratio) if level == "sequence" else self.sequence_mean(self.raw_log_ratio)
+        return log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """The policy against its anchor, for objectives. [B, C] unless noted; logprobs are 0 where masked.
+
+    Attributes:
+        logprobs: The trainer's now, with gradient.
+        anchor_logprobs: `old_logprobs` when they were given, otherwise the sampler's.
+        log_ratio: `logprobs - anchor_logprobs` clamped to ±20, with gradient.
+        ratio: `exp(log_ratio)`, with gradient.
+        clamped: Bool. These tokens have no gradient through any of the above.
+        advantages: [B, C] or [B, 1].
+        mask: Bool, the tokens that count.
+        members: Both sides' probabilities over each token's support or head, or None.
+    """
+
+    logprobs: Tensor
+    anchor_logprobs: Tensor
+    log_ratio: Tensor
+    ratio: Tensor
+    clamped: Tensor
+    advantages: Tensor
+    mask: Tensor
+    members: LiveMembers | None
+
+
+@torch.no_grad()
+def compare(
+    logprobs: Tensor,
+    sampler_logprobs: Tensor,
+    advantages: Tensor,
+    mask: Tensor,
+    old_logprobs: Tensor | None = None,
+    staleness: Tensor | None = None,
+) -> Mismatch:
+    dtype = torch.promote_types(logprobs.dtype, torch.float32)
+    mask = mask.bool() & sampler_logprobs.isfinite()
+    live = mask.to(dtype)
+    lengths = row_sum(live)
+    current = clean_logprobs(logprobs, mask, dtype)
+    trainer = current if old_logprobs is None else clean_logprobs(old_logprobs, mask, dtype)
+    sampler = clean_logprobs(sampler_logprobs, mask, dtype)
+    raw_log_ratio = trainer - sampler
+    log_ratio = raw_log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
+    advantages = _with_token_axis(advantages).to(dtype)
+    return Mismatch(
+        logprobs=current,
+        trainer_logprobs=trainer,
+        sampler_logprobs=sampler,
+        raw_log_ratio=raw_log_ratio,
+        log_ratio=log_ratio,
+        ratio=log_ratio.exp().mul_(live),
+        k3=log_ratio.expm1().sub_(log_ratio),
+        advantages=torch.where(lengths > 0 if advantages.shape[1] == 1 else mask, advantages, 0.0),
+        mask=mask,
+        live=live,
+        lengths=lengths,
+        staleness=None if staleness is None else torch.where(mask, _with_token_axis(staleness).to(dtype), 0.0),
+    )
+
+
+def anchor(
+    logprobs: Tensor, anchor_logprobs: Tensor, advantages: Tensor, mask: Tensor, members: LiveMembers | None = None
+) -> Tokens:
+    """`anchor_logprobs` and `advantages` come from a `Mismatch`, so they are clean already."""
+    logprobs = clean_logprobs(logprobs, mask, anchor_logprobs.dtype)
+    anchor_logprobs = torch.where(mask, anchor_logprobs, 0.0)
+    clamped = (logprobs.detach() - anchor_logprobs).abs() > MAX_LOG_RATIO
+    logprobs = torch.where(clamped, logprobs.detach(), logprobs)
+    log_ratio = (logprobs - anchor_logprobs).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
+    return Tokens(logprobs, anchor_logprobs, log_ratio, log_ratio.exp(), clamped, advantages, mask, members)
+
+
+def _with_token_axis(values: Tensor) -> Tensor:
+    return values[:, None] if values.ndim == 1 else values

@@ -1,0 +1,170 @@
+"""`policy_loss`: objective, weight, rejection, penalties and aggregation, put together."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from replay.errors import ReplayError
+from replay.losses.aggregation import Totals, aggregate
+from replay.losses.centering import centering_term
+from replay.losses.checks import check_tensor
+from replay.losses.correction import Correction, apply_rules, checked_mismatch, mean_weight, shrinks
+from replay.losses.inputs import Tokens, anchor
+from replay.losses.loss_metrics import objective_metrics
+from replay.losses.members import live_members
+from replay.losses.mismatch_metrics import member_metrics
+from replay.losses.objectives import Surrogate
+from replay.losses.presets import as_recipe
+from replay.losses.recipe import Recipe, normalizes
+from replay.losses.reductions import clean_logprobs, row_sum
+from replay.losses.reference_kl import ReferenceKL
+from replay.metrics import Metrics
+
+if TYPE_CHECKING:
+    from replay.logprobs import Members
+
+_MEASURE_ONLY = ReferenceKL(coef=0.0)
+
+
+@dataclass(frozen=True)
+class LossOutput:
+    """
+    Attributes:
+        loss: The scalar to call `backward` on.
+        metrics: The mismatch, and what each part of the recipe did.
+        per_token: [B, C] losses before aggregation, without gradient.
+        weights: [B, C] importance weights, 0 where masked.
+        keep: [B, C] bool, the live tokens that passed every rejection rule.
+    """
+
+    loss: Tensor
+    metrics: Metrics
+    per_token: Tensor
+    weights: Tensor
+    keep: Tensor
+
+
+def policy_loss(
+    logprobs: Tensor,
+    sampler_logprobs: Tensor,
+    advantages: Tensor,
+    mask: Tensor,
+    *,
+    recipe: Recipe | str = "ppo",
+    old_logprobs: Tensor | None = None,
+    members: "Members | None" = None,
+    totals: Totals | None = None,
+    ref_logprobs: Tensor | None = None,
+    entropy: Tensor | None = None,
+    staleness: Tensor | None = None,
+) -> LossOutput:
+    """A policy-gradient loss and its metrics. By default PPO, clipped at 0.2 against the sampler, as a token mean.
+
+    Arithmetic is float32, or float64 for float64 `logprobs`. Masked slots may hold anything. A live log ratio beyond
+    ±20 is clamped and its token has no gradient. A live token whose sampler logprob is not finite has no loss. Both
+    are counted. With no live token the loss is a 0 that still has a gradient. Nothing here waits for a device or for
+    another rank.
+
+    Args:
+        logprobs: [B, C], the trainer's, with gradient.
+        sampler_logprobs: [B, C], under the distribution that the tokens were really drawn from.
+        advantages: [B] or [B, C].
+        mask: [B, C], non-zero on the tokens to learn from.
+        recipe: A `Recipe`, or the name of one in `replay.losses.PRESETS`.
+        old_logprobs: [B, C], the trainer's before this batch's updates. The objective's ratio is then taken against
+            them, and weights, rejection and metrics compare them with the sampler's.
+        members: `Scores.members`, for score centering, top-k DPPO and the exact divergence metrics.
+        totals: The step's counts, from `totals`. None says that this call is the whole step.
+        ref_logprobs: [B, C], the reference model's.
+        entropy: [B, C], with gradient, for the entropy bonus.
+        staleness: [B] or [B, C], the weight versions between sampling and now.
+    """
+    recipe = as_recipe(recipe)
+    m = checked_mismatch(recipe, logprobs, sampler_logprobs, advantages, mask, old_logprobs, staleness, totals)
+    _check_anchor(recipe, old_logprobs, members)
+    _check_penalty_inputs(recipe, logprobs, ref_logprobs, entropy)
+    correction = apply_rules(recipe, m, mask, totals)
+    step = correction.counts if totals is None else totals
+
+    t = anchor(
+        logprobs,
+        m.sampler_logprobs if old_logprobs is None else m.trainer_logprobs,
+        m.advantages,
+        correction.keep if shrinks(recipe) else m.mask,
+        None if members is None else live_members(members, m.mask, m.live.dtype),
+    )
+    policy, policy_metrics = _policy_term(recipe, t, correction, step)
+    per_token, penalty_metrics = _add_penalties(policy, recipe, t, ref_logprobs, entropy)
+    lengths = row_sum(t.mask if shrinks(recipe) else mask.bool())
+    loss = aggregate(row_sum(per_token), lengths, step, recipe.aggregation, recipe.max_length)
+
+    # The shares of one step add up to 1, so the key reads as that step's loss, and as a mean over several steps.
+    share = correction.counts.tokens.to(loss.dtype) / step.tokens.clamp(min=1)
+    metrics = correction.metrics + member_metrics(t.members) + policy_metrics + penalty_metrics
+    metrics = metrics + Metrics.mean("loss/total", loss, share)
+    return LossOutput(loss * step.ranks, metrics, per_token.detach(), correction.weights, correction.keep)
+
+
+def _policy_term(recipe: Recipe, t: Tokens, correction: Correction, step: Totals) -> tuple[Tensor, Metrics]:
+    surrogate = recipe.objective(t)
+    if not isinstance(surrogate, Surrogate):
+        check_tensor("The result of the objective", surrogate, t.logprobs)
+        surrogate = Surrogate(surrogate, torch.ones_like(t.ratio), torch.zeros_like(t.mask))
+    loss = surrogate.loss * correction.weights
+    centering = None
+    if recipe.centering:
+        assert t.members is not None
+        centering = centering_term(recipe, t, t.members)
+        loss = loss + t.advantages * (centering / mean_weight(step) if normalizes(recipe) else centering)
+    return torch.where(correction.keep, loss, 0.0), objective_metrics(t, surrogate, correction.keep, centering)
+
+
+def _add_penalties(
+    loss: Tensor, recipe: Recipe, t: Tokens, ref_logprobs: Tensor | None, entropy: Tensor | None
+) -> tuple[Tensor, Metrics]:
+    metrics = Metrics.mean("loss/reference_kl", 0, 0)
+    if ref_logprobs is not None:
+        kl = _MEASURE_ONLY if recipe.kl is None else recipe.kl
+        estimates = kl(t, clean_logprobs(ref_logprobs.detach(), t.mask, loss.dtype))
+        metrics = Metrics.mean("loss/reference_kl", estimates.sum(), t.mask.sum())
+        if kl.coef:
+            loss = loss + kl.coef * estimates
+    if recipe.ratio_penalty:
+        loss = loss + recipe.ratio_penalty * t.log_ratio.square()
+    if recipe.needs_entropy and entropy is not None:
+        loss = loss - recipe.entropy_bonus * torch.where(t.mask, entropy.to(loss.dtype), 0.0)
+    return loss, metrics
+
+
+def _check_anchor(recipe: Recipe, old_logprobs: Tensor | None, members: "Members | None") -> None:
+    if recipe.needs_old_logprobs and old_logprobs is None:
+        raise ReplayError(
+            f"{type(recipe.objective).__name__} already takes its ratio against the sampler, so a weight would count "
+            "the mismatch twice. Pass old_logprobs (with one update per batch, logprobs.detach()), use "
+            "objective=Reinforce(), or replace the weight with a rejection rule such as RatioBand."
+        )
+    if not recipe.needs_members:
+        return
+    setting = "centering=True" if recipe.centering else "Top-k DPPO"
+    if old_logprobs is not None:
+        raise ReplayError(f"{setting} is anchored on the sampler's member logprobs. Leave out old_logprobs.")
+    if members is None or not members.has_sampler_logprobs:
+        raise ReplayError(
+            f"{setting} needs the sampler's logprob of every member of each token's support or top-k head. Ask the "
+            "engine for them (top logprobs) and pass members=scores.members."
+        )
+
+
+def _check_penalty_inputs(
+    recipe: Recipe, logprobs: Tensor, ref_logprobs: Tensor | None, entropy: Tensor | None
+) -> None:
+    if ref_logprobs is not None:
+        check_tensor("ref_logprobs", ref_logprobs, logprobs)
+    elif recipe.needs_ref_logprobs:
+        raise ReplayError("The recipe's kl needs ref_logprobs: score(reference, batch, routes=False).logprobs.")
+    if entropy is not None:
+        check_tensor("entropy", entropy, logprobs)
+    if recipe.needs_entropy and (entropy is None or (logprobs.requires_grad and not entropy.requires_grad)):
+        raise ReplayError("entropy_bonus needs entropy with gradient: score(model, batch, entropy_grad=True).entropy.")

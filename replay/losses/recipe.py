@@ -1,0 +1,151 @@
+"""`Recipe`: which parts make up a loss."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from replay.errors import ReplayError
+from replay.losses.advantages import METHODS, Method
+from replay.losses.aggregation import AGGREGATIONS, Aggregation
+from replay.losses.checks import check_choice, check_flags, check_numbers
+from replay.losses.inputs import Level, Mismatch, Tokens
+from replay.losses.objectives import DPPO, GSPO, OBJECTIVES, PPO, Reinforce, Surrogate
+from replay.losses.reference_kl import ReferenceKL
+from replay.losses.rejection import Rule, Stale, rule_name, spares_the_token
+from replay.losses.weights import Ratio
+
+_BUILT_IN_OBJECTIVES = tuple(OBJECTIVES.values())
+_DEFAULT_OBJECTIVE = PPO()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """A loss as plain, immutable settings: `aggregate(keep · weight · objective + penalties)`.
+
+    Attributes:
+        objective: The per-token loss, or your own function from `Tokens` to [B, C].
+        weight: The importance weight, or your own function from `Mismatch` to [B, C] or [B, 1].
+        reject: Rules that a token must all pass, or your own functions from `Mismatch` to a bool mask of what to keep.
+        shrink_denominator: True treats rejected tokens as padding: they leave the denominators and the penalties.
+            False only zeroes their objective.
+        centering: Subtract the sampler's expectation of the gradient, over each token's support or top-k head.
+        aggregation: How per-token losses become one number.
+        max_length: The constant that `seq-mean-token-sum-norm` divides by. Set it to the generation budget.
+        kl: A penalty for leaving the reference model.
+        ratio_penalty: The coefficient of `(log r)²`, a penalty for leaving the anchor.
+        entropy_bonus: The coefficient of the entropy, which is subtracted.
+        advantages: The `method` of `group_advantages` that goes with this recipe. `policy_loss` does not read it.
+    """
+
+    objective: Callable[[Tokens], Surrogate | Tensor] = _DEFAULT_OBJECTIVE
+    weight: Callable[[Mismatch], Tensor] | None = None
+    reject: Sequence[Rule] = ()
+    shrink_denominator: bool = False
+    centering: bool = False
+    aggregation: Aggregation = "token-mean"
+    max_length: int = 1024
+    kl: ReferenceKL | None = None
+    ratio_penalty: float = 0.0
+    entropy_bonus: float = 0.0
+    advantages: Method = "grpo"
+
+    def __post_init__(self) -> None:
+        _check_parts(self)
+        object.__setattr__(self, "reject", tuple(self.reject))
+        check_flags(self, "shrink_denominator", "centering")
+        check_choice("aggregation", self.aggregation, AGGREGATIONS)
+        check_choice("advantage method", self.advantages, METHODS)
+        check_numbers(self, "max_length", above=0)
+        check_numbers(self, "ratio_penalty", "entropy_bonus")
+        if self.centering:
+            _check_centering(self)
+        if self.needs_members and self.needs_old_logprobs:
+            raise ReplayError(
+                "Score centering and top-k DPPO take their ratio against the sampler, so a weight would count the "
+                "mismatch twice. Set weight=None, or centre objective=Reinforce() with the weight."
+            )
+
+    @property
+    def needs_old_logprobs(self) -> bool:
+        """A weight beside an objective that has a ratio of its own."""
+        has_ratio = isinstance(self.objective, _BUILT_IN_OBJECTIVES) and not isinstance(self.objective, Reinforce)
+        return has_ratio and self.weight is not None
+
+    @property
+    def needs_ref_logprobs(self) -> bool:
+        return self.kl is not None and self.kl.coef > 0
+
+    @property
+    def needs_members(self) -> bool:
+        """Such a recipe is anchored on the sampler and takes no `old_logprobs`."""
+        return self.centering or (isinstance(self.objective, DPPO) and self.objective.needs_members)
+
+    @property
+    def needs_entropy(self) -> bool:
+        """With gradient: `score(..., entropy_grad=True)`."""
+        return self.entropy_bonus > 0
+
+    @property
+    def needs_staleness(self) -> bool:
+        return any(isinstance(rule, Stale) for rule in self.reject)
+
+    @property
+    def needs_prepass(self) -> bool:
+        """A split step needs `totals` of every micro-batch's `correct(...)`, not of its mask."""
+        return normalizes(self) or (self.shrink_denominator and len(self.reject) > 0)
+
+    @property
+    def ignores_zero_advantages(self) -> bool:
+        """A sequence whose advantage is 0 has no gradient, so only `totals` has to see it."""
+        penalised = self.needs_ref_logprobs or self.needs_entropy or self.ratio_penalty > 0
+        return isinstance(self.objective, _BUILT_IN_OBJECTIVES) and not penalised
+
+
+def normalizes(recipe: Recipe) -> bool:
+    return isinstance(recipe.weight, Ratio) and recipe.weight.normalize
+
+
+def weight_level(recipe: Recipe) -> Level:
+    return recipe.weight.level if isinstance(recipe.weight, Ratio) else "token"
+
+
+def _check_parts(recipe: Recipe) -> None:
+    if not isinstance(recipe.reject, (list, tuple)):
+        raise ReplayError(f"Recipe: reject must be a list of rules, but is {recipe.reject!r}.")
+    parts = [("objective", recipe.objective), *[("reject", rule) for rule in recipe.reject]]
+    for name, part in parts if recipe.weight is None else [*parts, ("weight", recipe.weight)]:
+        if not callable(part) or isinstance(part, type):
+            raise ReplayError(
+                f"Recipe: {name} takes a part such as PPO(), Truncate() or Veto(), or a function, but got {part!r}. "
+                "To use names and dicts, call replay.losses.preset."
+            )
+    if recipe.kl is not None and not isinstance(recipe.kl, ReferenceKL):
+        raise ReplayError(f"Recipe: kl must be a ReferenceKL or None, but is {recipe.kl!r}.")
+    names = [rule_name(rule) for rule in recipe.reject]
+    if len(set(names)) < len(names):
+        raise ReplayError(
+            f"Recipe: two of the rejection rules {names} would share their metrics. Merge or rename them."
+        )
+
+
+def _check_centering(recipe: Recipe) -> None:
+    """Centering asks what each other member would have contributed had it been sampled instead."""
+    objective = recipe.objective
+    if (
+        not isinstance(objective, _BUILT_IN_OBJECTIVES)
+        or isinstance(objective, GSPO)
+        or (isinstance(objective, DPPO) and objective.needs_members)
+    ):
+        raise ReplayError(
+            f"centering=True cannot use objective={objective!r}: a token's loss must depend on that token alone. "
+            "Use Reinforce, PPO, CISPO, SAPO, IPO or binary DPPO."
+        )
+    if weight_level(recipe) != "token":
+        raise ReplayError(f"centering=True needs a weight with level='token', not {weight_level(recipe)!r}.")
+    for rule in recipe.reject:
+        if not spares_the_token(rule):
+            raise ReplayError(
+                f"centering=True contradicts the rejection rule {rule_name(rule)}: dropping single tokens brings back "
+                "the bias that centering removes. Use weight=Mask(low, high), which it accounts for."
+            )
