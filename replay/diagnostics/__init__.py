@@ -1,0 +1,5 @@
+"""Explain the mismatch between a sampler and a trainer."""
+
+from replay.diagnostics.doctor.diagnosis import Diagnosis, Finding
+
+__all__ = ["Diagnosis", "Finding"]

@@ -1,0 +1,1 @@
+"""Name the cause of a mismatch between sampler and trainer."""
