@@ -1,0 +1,1 @@
+"""Side-by-side measurements. Each module has `run(device) -> list[Row]`."""
