@@ -1,8 +1,16 @@
 """Find a model's routers, force their choice of experts, and record it."""
 
 from replay.routing.contexts import force_routes, record_routes
-from replay.routing.families import register_router
+from replay.routing.families import UnsupportedRouter, register_router
 from replay.routing.routers import Routers, find_routers
 from replay.routing.run import RoutingRun
 
-__all__ = ["Routers", "RoutingRun", "find_routers", "force_routes", "record_routes", "register_router"]
+__all__ = [
+    "Routers",
+    "RoutingRun",
+    "UnsupportedRouter",
+    "find_routers",
+    "force_routes",
+    "record_routes",
+    "register_router",
+]

@@ -10,10 +10,13 @@ from torch import Tensor, nn
 from replay.errors import ReplayError, warn_once
 from replay.routing.choice import Choice
 from replay.routing.discovery import Decoder, locate
+from replay.routing.families import UnsupportedRouter
 from replay.routing.overrides import Override, in_backward, in_checkpoint
 from replay.routing.routers import Routers, describe
 from replay.routing.run import RoutingRun, Trace
 from replay.routing.taps import Tap, tap_checkpoints, tap_routers
+from replay.routing.verify import verify_on_first_use
+from replay.transfer import to_device
 
 
 @contextmanager
@@ -37,7 +40,9 @@ def force_routes(
     """
     decoder = locate(model)
     routers = describe(decoder)
-    run = RoutingRun(routers, _checked(routes, routers, aligned), load_balancing)
+    forced = _checked(routes, routers, aligned)
+    # Copied now, because a compiled forward pass could not pin the memory.
+    run = RoutingRun(routers, None if forced is None else _near(decoder.module, forced), load_balancing)
     with _joined(decoder, run):
         yield run
     if run._latest is None:
@@ -64,6 +69,12 @@ def _checked(routes: Tensor, routers: Routers, aligned: bool) -> Tensor | None:
     if aligned:
         return routes.to(torch.int16)
     return torch.stack([routers.align(row, f"routes[{index}]") for index, row in enumerate(routes.cpu())])
+
+
+def _near(decoder: nn.Module, routes: Tensor) -> Tensor:
+    """Offloaded weights do not tell where the model computes, so those routes wait for the input's device."""
+    device = next(decoder.parameters()).device
+    return routes if device.type in ("cpu", "meta") else to_device(routes, device)
 
 
 # The decoders that have a block open. Nested blocks share one set of overrides.
@@ -93,6 +104,7 @@ class _DecoderForward(Override):
         stack.enter_context(self.installed())
         tap_routers(self.taps, stack)
         tap_checkpoints(self.taps, stack)
+        verify_on_first_use(self.taps, stack)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if in_backward():
@@ -111,7 +123,7 @@ class _DecoderForward(Override):
                 tap.choice = None
         for tap, choice in zip(self.taps, choices, strict=True):
             if choice.own is None:
-                raise ReplayError(
+                raise UnsupportedRouter(
                     f"{tap.site.name} did not run in this forward pass. A fused or quantised MoE block may bypass its "
                     "router: load the model without it. Apply PEFT and other wrappers before the `with` block."
                 )
@@ -141,10 +153,7 @@ class _DecoderForward(Override):
                 f"The routes cover [batch, tokens] = {[*routes.shape[:2]]}, but the model's input is {[*shape]}. "
                 "Give one row for each input token, with -1 where none was recorded, such as for the last token."
             )
-        if routes.device.type == "cpu" and device.type == "cuda" and not torch.compiler.is_compiling():
-            routes = routes.pin_memory()
-        routes = routes.to(device, non_blocking=device.type == "cuda")
-        by_layer = routes.flatten(0, 1).transpose(0, 1).contiguous().unbind()
+        by_layer = routes.to(device).flatten(0, 1).transpose(0, 1).contiguous().unbind()
         return [by_layer[tap.site.layer] for tap in self.taps]
 
 

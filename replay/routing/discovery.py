@@ -11,7 +11,7 @@ from torch import nn
 
 from replay.errors import ReplayError
 from replay.routing import families
-from replay.routing.families import own_class
+from replay.routing.families import UnsupportedRouter, own_class
 
 # The children through which PEFT, checkpointing, torch.compile and FSDP hold the module that they stand in for.
 _WRAPPED = ("base_layer", "original_module", "_checkpoint_wrapped_module", "_orig_mod", "_fsdp_wrapped_module")
@@ -77,7 +77,7 @@ def locate(model: nn.Module) -> Decoder:
     routed = [decoder for decoder in decoders if decoder.sites]
     if len(routed) > 1:
         names = " and ".join(type(decoder.module).__name__ for decoder in routed)
-        raise ReplayError(f"{names} each have routers. Pass the submodule that the routes belong to.")
+        raise UnsupportedRouter(f"{names} each have routers. Pass the submodule that the routes belong to.")
     return max(routed or decoders, key=lambda decoder: decoder.num_layers, default=Decoder(model, 0, ()))
 
 
@@ -115,7 +115,7 @@ def _routers_in(
     if families.registration(module):
         return [_Found(module, path, parents, ancestors)]
     if class_name in families.REFUSED:
-        raise ReplayError(f"Routes cannot be forced or recorded on this model: {families.REFUSED[class_name]}.")
+        raise UnsupportedRouter(f"Routes cannot be replayed on this model: {families.REFUSED[class_name]}.")
     if class_name in families.NOT_REPLAYED:
         return []
     named_like_one = path.rpartition(".")[2] in _ROUTER_NAMES and "experts" in parents[-1]._modules
@@ -128,7 +128,7 @@ def _routers_in(
         for found in _routers_in(child, f"{path}.{name}", (*parents, module), (*ancestors, module))
     ]
     if not routers and "experts" in module._modules:
-        raise ReplayError(
+        raise UnsupportedRouter(
             f"{class_name} has experts but no child that looks like a router. "
             "Name the class that chooses them with replay.register_router."
         )
@@ -139,7 +139,7 @@ def _site(layer: int, copies: list[_Found], decoder: nn.Module) -> Site:
     first = copies[0]
     router_class = own_class(first.router)
     if len(paths := sorted({found.path.lstrip(".") for found in copies})) > 1:
-        raise ReplayError(
+        raise UnsupportedRouter(
             f"Layer {layer} of {type(decoder).__name__} has several routers ({', '.join(paths)}), "
             "but routes hold one row per layer."
         )
@@ -182,7 +182,7 @@ def _size(kind: str, found: _Found, decoder: nn.Module) -> int:
         for name in _SIZE_NAMES[kind]:
             if type(size := getattr(source, name, None)) is int:
                 return size
-    raise ReplayError(
+    raise UnsupportedRouter(
         f"Cannot tell {kind} for {own_class(found.router).__name__} from its attributes or the model's config. "
         f"Give it with replay.register_router(router_class, {kind}=...)."
     )

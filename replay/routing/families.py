@@ -35,6 +35,10 @@ NOT_REPLAYED = frozenset({"JetMoeAttention"})
 HASH_ROUTER = "DeepseekV4HashRouter"
 
 
+class UnsupportedRouter(ReplayError):
+    """The model has experts, but their routes can be neither forced nor recorded."""
+
+
 @dataclass(frozen=True)
 class Registration:
     forward: Callable[..., Any] | None = None

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from replay.errors import ReplayError, warn_once
 from replay.routing.discovery import Decoder, locate
-from replay.routing.families import HASH_ROUTER
+from replay.routing.families import HASH_ROUTER, UnsupportedRouter
 
 
 @dataclass(frozen=True)
@@ -141,7 +141,7 @@ def find_routers(model: nn.Module) -> Routers:
     """Describe the routers of `model`, looking through PEFT, DDP, FSDP2 and torch.compile.
 
     Raises:
-        ReplayError: If the model has experts whose routes cannot be replayed.
+        UnsupportedRouter: If the model has experts whose routes cannot be replayed.
     """
     routers = _known.get(model) if isinstance(model, nn.Module) else None
     if not routers:  # a model that looked dense may have had its router registered since
@@ -152,7 +152,7 @@ def find_routers(model: nn.Module) -> Routers:
 def describe(decoder: Decoder) -> Routers:
     sizes = sorted({(site.top_k, site.num_experts) for site in decoder.sites}) or [(0, 0)]
     if len(sizes) > 1:
-        raise ReplayError(
+        raise UnsupportedRouter(
             f"The layers of {type(decoder.module).__name__} differ in (experts per token, experts): {sizes}. "
             "Routes need the same in every layer."
         )

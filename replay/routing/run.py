@@ -10,6 +10,7 @@ from replay.errors import ReplayError
 from replay.metrics import Metrics
 from replay.routing.choice import Choice
 from replay.routing.routers import Routers
+from replay.transfer import to_device
 
 
 class Trace:
@@ -118,7 +119,7 @@ class RoutingRun:
         weights = self._per_position(weights, None if positions is None else positions.shape)
         if positions is None:
             positions = torch.arange(weights.numel(), device=trace.device).view_as(weights)
-        positions = positions.to(trace.device, non_blocking=True)
+        positions = to_device(positions, trace.device)
         shares = (weights / weights.sum(dim=1, keepdim=True).clamp(min=torch.finfo(weights.dtype).tiny))[..., None]
         loss = weights.new_zeros(len(weights))
         for layer, choice in enumerate(trace.choices):
@@ -143,7 +144,7 @@ class RoutingRun:
             return torch.ones(shape, device=self._trace.device)
         if weights.shape != shape:
             raise ReplayError(f"weights must have shape {[*shape]}, one for each position, not {[*weights.shape]}.")
-        return weights.to(self._trace.device, non_blocking=True).float()
+        return to_device(weights, self._trace.device).float()
 
     def _on_all_layers(self, values: Tensor, fill: int) -> Tensor:
         """Widen axis 1 from the MoE layers to all layers. Indexing by a list would copy it to the device and wait."""

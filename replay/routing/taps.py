@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from replay.errors import ReplayError
 from replay.routing.choice import Choice, InterceptTopK
 from replay.routing.discovery import Site
+from replay.routing.families import UnsupportedRouter
 from replay.routing.overrides import Override, in_backward, in_checkpoint
 
 # Where transformers' layers and torch's checkpoint_wrapper keep their checkpoint function.
@@ -68,23 +69,23 @@ class _RouterForward(Override):
 
 def _check_call(site: Site, choice: Choice) -> None:
     if choice.own is not None:
-        raise ReplayError(f"{site.name} ran twice in one forward pass, but routes hold one row per token and layer.")
+        raise UnsupportedRouter(f"{site.name} ran twice in one forward pass, but routes hold one row per layer.")
     if not choice.checkpoint_safe and in_checkpoint():
         raise ReplayError(
-            f"{site.name} runs inside a direct call of torch.utils.checkpoint, which would rerun it in backward without "
-            "its routes. Use model.gradient_checkpointing_enable(), or torch's checkpoint_wrapper on each layer."
+            f"{site.name} runs inside a direct call of torch.utils.checkpoint, which would rerun it in backward "
+            "without its routes. Use model.gradient_checkpointing_enable(), or torch's checkpoint_wrapper on layers."
         )
 
 
 def _check_result(site: Site, choice: Choice) -> None:
     if choice.own is None:
-        raise ReplayError(
+        raise UnsupportedRouter(
             f"{site.name} was not intercepted: it ran no top-{site.top_k} over {site.num_experts} experts. If a fused "
             "kernel has replaced it, load the model with use_kernels=False. If it chooses in another way, describe "
             "that with replay.register_router."
         )
     if choice.own.shape != choice.forced.shape:
-        raise ReplayError(
+        raise UnsupportedRouter(
             f"{site.name} made choices of shape {[*choice.own.shape]} where the input calls for "
             f"{[*choice.forced.shape]}. Routers that see only some of the tokens cannot be replayed."
         )
