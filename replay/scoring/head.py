@@ -1,0 +1,178 @@
+"""Computing logprobs in place of a stock model's head, so that the model never forms tokens x vocabulary."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Generic, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from replay.errors import ReplayError
+from replay.logprobs import Logprobs, linear_logprobs, token_logprobs
+from replay.scoring.transform import LogitTransform
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class LinearHead:
+    """The logits of N positions, not yet computed: `transform(hidden @ weight.T + bias)`."""
+
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    transform: LogitTransform | None = None
+
+    def cut_to(self, vocabulary: int) -> "LinearHead":
+        """Some families pad the head with rows that they drop from the logits."""
+        if len(self.weight) == vocabulary:
+            return self
+        bias = None if self.bias is None else self.bias[:vocabulary]
+        return replace(self, weight=self.weight[:vocabulary], bias=bias)
+
+    def logprobs(self, tokens: Tensor, **options: Any) -> Logprobs:
+        return linear_logprobs(
+            self.hidden, self.weight, tokens, bias=self.bias, logit_transform=self.transform, **options
+        )
+
+    def logits(self, rows: slice | Tensor = slice(None)) -> Tensor:
+        """[rows, V] in fp32."""
+        bias = None if self.bias is None else self.bias.float()
+        logits = F.linear(self.hidden[rows].float(), self.weight.float(), bias)
+        return logits if self.transform is None else self.transform(logits)
+
+
+@dataclass(frozen=True)
+class ComputedHead:
+    """The logits of N positions, from a model whose head cannot be reached."""
+
+    values: Tensor
+
+    def logprobs(self, tokens: Tensor, **options: Any) -> Logprobs:
+        return token_logprobs(self.values, tokens, **options)
+
+    def logits(self, rows: slice | Tensor = slice(None)) -> Tensor:
+        return self.values[rows].float()
+
+
+Head = LinearHead | ComputedHead
+
+
+def why_not_linear(head: nn.Module) -> str | None:
+    """Why `as_linear` cannot express this head, or None if it can."""
+    head, adapters = _base_and_adapters(head)
+    if not isinstance(head, nn.Linear) or not head.weight.is_floating_point():
+        return f"its head is a {type(head).__name__}, not a floating-point Linear"
+    if any(name in getattr(layer, "lora_variant", ()) for layer, name in adapters):
+        return "its head has a LoRA variant, such as DoRA, that is not a sum of matrix products"
+    return None
+
+
+def as_linear(head: nn.Module, hidden: Tensor) -> LinearHead:
+    """Call this during the head's forward pass, which is when FSDP has its weights gathered."""
+    base, adapters = _base_and_adapters(head)
+    linear = LinearHead(hidden.to(base.weight.device), base.weight, base.bias)
+    for layer, name in adapters:
+        linear = _with_lora(linear, layer, name, hidden)
+    return linear
+
+
+def _base_and_adapters(head: Any) -> tuple[Any, list[tuple[Any, str]]]:
+    """The module that holds the weights in use, and the LoRA adapters that add to it."""
+    if hasattr(head, "modules_to_save") and hasattr(head, "original_module"):
+        copies = [name for name in head.active_adapters if name in head.modules_to_save and not head.disable_adapters]
+        return _base_and_adapters(head.modules_to_save[copies[0]] if copies else head.original_module)
+    if hasattr(head, "lora_A"):
+        if head.disable_adapters and head.merged:
+            head.unmerge()  # as its own forward would
+        is_added = not head.disable_adapters and not head.merged
+        return head.base_layer, [(head, name) for name in head.active_adapters if name in head.lora_A and is_added]
+    return head, []
+
+
+def _with_lora(linear: LinearHead, layer: Any, name: str, hidden: Tensor) -> LinearHead:
+    """W h + s B A h is one product, of [W, B] with [h, s A h]."""
+    down, up, scaling = layer.lora_A[name], layer.lora_B[name], layer.scaling[name]
+    features = scaling * down(layer.lora_dropout[name](hidden.to(down.weight.dtype)))
+    # B is read by calling it on unit vectors and on zero, so that it is gathered if it is sharded on its own.
+    rank = features.shape[-1]
+    columns = up(torch.eye(rank + 1, rank, dtype=features.dtype, device=features.device))
+    bias = linear.bias
+    if up.bias is not None:
+        bias = scaling * columns[rank] + (0 if bias is None else bias)
+    return LinearHead(
+        torch.cat([linear.hidden, features], dim=-1),
+        torch.cat([linear.weight, (columns[:rank] - columns[rank]).T], dim=-1),
+        bias,
+    )
+
+
+class HeadTap(Generic[Result]):
+    """Stands in for the head's `forward` during one call of the model, and runs `compute` on the chosen slots.
+
+    The model gets a single zero in place of logits. The zero depends on `compute`'s tensors, and `tie` makes the
+    caller's tensors depend on the model's output in turn. Backward therefore passes through the outputs of the model
+    and of the head, where DDP and FSDP listen, before it reaches the head's weights, while values and gradients
+    take the direct way and are never rounded to the model's dtype.
+    """
+
+    def __init__(
+        self,
+        head: nn.Module,
+        input_shape: torch.Size,
+        slots: Tensor,
+        compute: Callable[[LinearHead], tuple[Result, list[Tensor]]],
+        may_run_later: bool,
+    ) -> None:
+        """`compute` returns its result and the tensors in it that can carry gradient."""
+        self._head, self._input_shape, self._slots, self._compute = head, input_shape, slots, compute
+        self._may_run_later = may_run_later
+        self._hidden: Tensor | None = None
+        self._result: Result | None = None
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        if self._may_run_later and torch.compiler.is_compiling():
+            # Ragged work cannot be traced. Leaving it for afterwards keeps the model in one graph.
+            self._hidden = hidden
+            return hidden.new_zeros(1, 1, 1)
+        return self._run(hidden)
+
+    def result(self) -> Result:
+        if self._hidden is not None:
+            self._run(self._hidden)
+        if self._result is None:
+            raise ReplayError(
+                "The model's forward pass did not call its head, so no logprobs were computed. Turn off whatever "
+                "fuses the head into the loss (Liger's fused linear cross entropy, TRL's fused_lm_head)."
+            )
+        return self._result
+
+    @torch.compiler.disable
+    def _run(self, hidden: Tensor) -> Tensor:
+        with torch.autocast(hidden.device.type, enabled=False):
+            chosen = select_slots(hidden, self._input_shape, self._slots)
+            self._result, differentiable = self._compute(as_linear(self._head, chosen))
+        return sum(map(_zero_from, differentiable), hidden.new_zeros(1, 1, 1))
+
+
+def select_slots(states: Tensor, input_shape: torch.Size, slots: Tensor) -> Tensor:
+    """[B, S, D] to [len(slots), D]."""
+    if states.shape[:-1] != input_shape:
+        raise ReplayError(
+            f"The model was given {tuple(input_shape)} tokens and its head got {tuple(states.shape[:-1])} positions, "
+            "so they cannot be matched. Instead of prompt tuning or sequence parallelism, use LoRA, DDP or FSDP."
+        )
+    return states.flatten(0, 1).index_select(0, slots.to(states.device))
+
+
+def tie(tensor: Tensor, model_output: Tensor) -> Tensor:
+    """`tensor`, such that its backward pass also runs through `model_output`."""
+    if not (tensor.requires_grad and model_output.requires_grad):
+        return tensor
+    return tensor + _zero_from(model_output).to(tensor)
+
+
+def _zero_from(tensor: Tensor) -> Tensor:
+    """An empty sum is exactly 0, with a zero gradient, even where multiplying by 0 would meet an infinity."""
+    return tensor.flatten()[:0].sum()

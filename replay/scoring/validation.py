@@ -1,0 +1,93 @@
+"""Does the data fit the model? All of it is checked on the host, before the forward pass."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from replay.errors import ReplayError, warn_once
+from replay.rollouts import Experience
+from replay.rollouts.advice import how_to_get
+from replay.rollouts.values import located
+from replay.routing import find_routers
+from replay.scoring.distribution import Distribution, distribution_of
+from replay.scoring.media import check_media
+from replay.scoring.model import language_model
+from replay.scoring.planning import input_tokens
+from replay.scoring.probe import facts_about
+
+
+def check(
+    model: nn.Module,
+    experiences: Sequence[Experience],
+    *,
+    routes: bool = True,
+    support: bool = True,
+    rebuild_support: bool = False,
+) -> None:
+    """Raise whatever `score` would raise about this data, without running the model on it.
+
+    Call it on every rank, with or without data: a model's first check includes a two-token forward pass.
+    """
+    check_inputs(model, experiences)
+    distributions(experiences, support=support, rebuild_support=rebuild_support)
+    for origin, experience in _with_origins(experiences):
+        if routes and experience.routed_experts is not None:
+            find_routers(model).align(experience.routed_experts, origin)
+
+
+def check_inputs(model: nn.Module, experiences: Sequence[Experience]) -> None:
+    embedding = language_model(model).get_input_embeddings()
+    vocabulary = facts_about(model).head.vocabulary
+    for origin, experience in _with_origins(experiences):
+        with located(origin):
+            check_media(experience, embedding)
+            # A placeholder's id may lie past the table, because the model swaps it out before the look-up.
+            if experience.multi_modal_inputs is None:
+                _check_ids("token", experience.tokens, getattr(embedding, "num_embeddings", vocabulary))
+            _check_ids(
+                "sampled token", experience.tokens[experience.prompt_length :][experience.action_mask], vocabulary
+            )
+            if experience.support is not None:
+                _check_ids("support member", experience.support.ids, vocabulary)
+
+
+def distributions(experiences: Sequence[Experience], *, support: bool, rebuild_support: bool) -> list[Distribution]:
+    found = []
+    for origin, experience in _with_origins(experiences):
+        with located(origin):
+            found.append(distribution_of(experience, support=support, rebuild_support=rebuild_support))
+    return found
+
+
+def aligned_routes(model: nn.Module, experiences: Sequence[Experience]) -> list[Tensor] | None:
+    """Each sample's routes [input tokens, L, K] on the model's layer axis, or None if the batch recorded none."""
+    if all(experience.routed_experts is None for experience in experiences):
+        return None
+    routers = find_routers(model)
+    aligned = []
+    for origin, experience in _with_origins(experiences):
+        recorded, length = experience.routed_experts, len(input_tokens(experience))
+        if recorded is not None and len(recorded):
+            aligned.append(routers.align(recorded, origin))
+            continue
+        aligned.append(torch.full((length, routers.num_layers, routers.top_k), -1, dtype=torch.int16))
+        if experience.action_mask.any():
+            warn_once(
+                "Some samples of a batch have no routes, so the routers choose for themselves there, which lowers "
+                f"routing/replayed_share. {how_to_get('routes', experience.engine)}"
+            )
+    return aligned
+
+
+def _check_ids(name: str, ids: Tensor, vocabulary: int) -> None:
+    if len(ids) and (highest := int(ids.max())) >= vocabulary:
+        raise ReplayError(
+            f"It has a {name} with id {highest}, outside this model's vocabulary of {vocabulary}. "
+            "Score it with the model that sampled it."
+        )
+
+
+def _with_origins(experiences: Sequence[Experience]) -> Iterator[tuple[str, Experience]]:
+    for index, experience in enumerate(experiences):
+        yield experience.origin or f"Sample {index}", experience
