@@ -3,16 +3,14 @@
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
+
+from trainers.config.base import Section
 
 Precision = Literal["fp32", "bf16", "int8", "int4"]
 
 
-class _Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
-
-
-class EmbeddedConfig(_Section):
+class EmbeddedConfig(Section):
     """The sampler that runs inside each training process."""
 
     precision: Precision = "bf16"
@@ -21,15 +19,17 @@ class EmbeddedConfig(_Section):
     """Most sequences that one rank decodes at once."""
 
 
-class ServerConfig(_Section):
+class ServerConfig(Section):
     """How to reach a vLLM or SGLang server."""
 
-    url: str | None = Field(None, pattern=r"^https?://[^/\s]+")
-    """Without /v1. Unset: the engine's default port on 127.0.0.1."""
+    url: str | None = Field(None, pattern=r"^https?://[^/@\s]+(/\S*)?$")
+    """Without /v1 or credentials. Unset: the engine's default port on 127.0.0.1."""
     api_key_env: str = "SAMPLER_API_KEY"
     """Name of the environment variable that holds the API key, if the server wants one."""
     weights_dir: Path | None = None
     """Where pushed weights are written; the server must see it under the same path. Unset: in the run's folder."""
+    weights_dtype: Literal["bfloat16", "float16", "float32"] = "bfloat16"
+    """Of pushed weights. Match the server's --dtype."""
     concurrency: int = Field(256, ge=1)
     """Most requests that one rank has in flight."""
     timeout: float = Field(600.0, gt=0)
@@ -38,7 +38,7 @@ class ServerConfig(_Section):
     """Further attempts after a time-out, a dropped connection, a 5xx reply or an aborted sample."""
 
 
-class SamplerConfig(_Section):
+class SamplerConfig(Section):
     """What generates rollouts, and what it records for replay."""
 
     kind: Literal["embedded", "vllm", "sglang"] = "embedded"
@@ -50,6 +50,6 @@ class SamplerConfig(_Section):
     support: bool = True
     """Record the tokens that survived top-k, top-p and min-p. Ignored when none of them is on."""
     top_logprobs: int = Field(0, ge=0)
-    """Record this many likeliest tokens with their logprobs where an engine would give none, for score centering."""
+    """Likeliest tokens to record with their logprobs: a head if nothing truncates, or the support's on vLLM."""
     embedded: EmbeddedConfig = Field(default_factory=EmbeddedConfig)
     server: ServerConfig = Field(default_factory=ServerConfig)
