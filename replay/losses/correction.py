@@ -20,7 +20,8 @@ from replay.metrics import Metrics
 
 @dataclass(frozen=True)
 class Correction:
-    """
+    """What `correct` returns.
+
     Attributes:
         weights: [B, C] importance weights, 0 where masked. Rejection does not change them.
         keep: [B, C] bool, the live tokens that passed every rule.

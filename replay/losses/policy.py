@@ -30,7 +30,8 @@ _MEASURE_ONLY = ReferenceKL(coef=0.0)
 
 @dataclass(frozen=True)
 class LossOutput:
-    """
+    """What `policy_loss` returns.
+
     Attributes:
         loss: The scalar to call `backward` on.
         metrics: The mismatch, and what each part of the recipe did.
@@ -145,6 +146,8 @@ def _check_anchor(recipe: Recipe, old_logprobs: Tensor | None, members: "Members
             "the mismatch twice. Pass old_logprobs (with one update per batch, logprobs.detach()), use "
             "objective=Reinforce(), or replace the weight with a rejection rule such as RatioBand."
         )
+    if members is not None and not hasattr(members, "has_sampler_logprobs"):
+        raise ReplayError(f"members must be what score returns as .members, but is a {type(members).__name__}.")
     if not recipe.needs_members:
         return
     setting = "centering=True" if recipe.centering else "Top-k DPPO"

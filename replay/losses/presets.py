@@ -54,7 +54,8 @@ def preset(name: str = "ppo", /, **overrides: Any) -> Recipe:
     if "reject" in overrides:
         rules = overrides["reject"] or ()
         rules = [rules] if isinstance(rules, (str, Mapping)) or callable(rules) else rules
-        overrides["reject"] = [_part("rejection rule", rule, RULES, None) for rule in rules]
+        if isinstance(rules, (list, tuple)):
+            overrides["reject"] = [_part("rejection rule", rule, RULES, None) for rule in rules]
     if isinstance(overrides.get("kl"), Mapping):
         overrides["kl"] = replace(base.kl or ReferenceKL(), **_settings(ReferenceKL, overrides["kl"]))
     return replace(base, **_settings(Recipe, overrides))

@@ -12,10 +12,11 @@ from replay.losses.checks import check_choice, check_flags, check_numbers
 from replay.losses.inputs import Level, Mismatch, Tokens
 from replay.losses.objectives import DPPO, GSPO, OBJECTIVES, PPO, Reinforce, Surrogate
 from replay.losses.reference_kl import ReferenceKL
-from replay.losses.rejection import Rule, Stale, rule_name, spares_the_token
+from replay.losses.rejection import RULES, Rule, Stale, allows_centering, rule_name
 from replay.losses.weights import Ratio
 
 _BUILT_IN_OBJECTIVES = tuple(OBJECTIVES.values())
+_HOMES = {"objective": _BUILT_IN_OBJECTIVES, "weight": (Ratio,), "reject": tuple(RULES.values())}
 _DEFAULT_OBJECTIVE = PPO()
 
 
@@ -120,6 +121,9 @@ def _check_parts(recipe: Recipe) -> None:
                 f"Recipe: {name} takes a part such as PPO(), Truncate() or Veto(), or a function, but got {part!r}. "
                 "To use names and dicts, call replay.losses.preset."
             )
+        for home, kinds in _HOMES.items():
+            if home != name and isinstance(part, kinds):
+                raise ReplayError(f"Recipe: {type(part).__name__} belongs in {home}, not in {name}.")
     if recipe.kl is not None and not isinstance(recipe.kl, ReferenceKL):
         raise ReplayError(f"Recipe: kl must be a ReferenceKL or None, but is {recipe.kl!r}.")
     names = [rule_name(rule) for rule in recipe.reject]
@@ -144,7 +148,7 @@ def _check_centering(recipe: Recipe) -> None:
     if weight_level(recipe) != "token":
         raise ReplayError(f"centering=True needs a weight with level='token', not {weight_level(recipe)!r}.")
     for rule in recipe.reject:
-        if not spares_the_token(rule):
+        if not allows_centering(rule):
             raise ReplayError(
                 f"centering=True contradicts the rejection rule {rule_name(rule)}: dropping single tokens brings back "
                 "the bias that centering removes. Use weight=Mask(low, high), which it accounts for."

@@ -130,8 +130,8 @@ def rule_name(rule: Rule) -> str:
     return getattr(rule, "__name__", type(rule).__name__).strip("<>")
 
 
-def spares_the_token(rule: Rule) -> bool:
-    """True if the rule is known not to judge a token by which token was sampled there alone."""
+def allows_centering(rule: Rule) -> bool:
+    """False for a rule that may drop one token for its own ratio."""
     if isinstance(rule, RatioBand):
         return rule.level != "token"
     if isinstance(rule, _Divergence):

@@ -76,6 +76,8 @@ def read_out(tallies: Iterable[Tally]) -> Reduced:
             reduced.tables[key] = parts
             reduced.update(_derived(key, parts))
         elif "*" in key:
+            if len({len(part) for part in parts}) > 1:
+                raise ReplayError(f"Metric {key!r} needs as many counts as totals: one of each per bucket.")
             for index, bucket in enumerate(zip(*parts, strict=True)):
                 reduced[entry.bucket_key(index)] = float(_value(entry, bucket))
         elif all(len(part) == 1 for part in parts):
