@@ -7,6 +7,7 @@ import sys
 
 import typer
 
+from replay.cli import rollouts
 from replay.cli.terminal import plain_warnings, printable
 from replay.errors import ReplayError
 
@@ -21,6 +22,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.command()(rollouts.inspect)
+app.command()(rollouts.convert)
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -1,9 +1,27 @@
 """Rollouts as data: decode an engine's responses, join turns, store them and batch them. No model is involved."""
 
 from replay.rollouts.batch import Batch, collate
+from replay.rollouts.decoder import decode
 from replay.rollouts.experience import Experience
+from replay.rollouts.files.loading import load
+from replay.rollouts.files.saved import save
+from replay.rollouts.recorder import Recorder
 from replay.rollouts.sampling import Sampling
 from replay.rollouts.spans import Placeholder, WeightSpan
 from replay.rollouts.support import Support
+from replay.rollouts.turns import join
 
-__all__ = ["Batch", "Experience", "Placeholder", "Sampling", "Support", "WeightSpan", "collate"]
+__all__ = [
+    "Batch",
+    "Experience",
+    "Placeholder",
+    "Recorder",
+    "Sampling",
+    "Support",
+    "WeightSpan",
+    "collate",
+    "decode",
+    "join",
+    "load",
+    "save",
+]

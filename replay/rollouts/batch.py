@@ -13,6 +13,7 @@ from replay.rollouts.advice import how_to_get
 from replay.rollouts.experience import Experience
 from replay.rollouts.routes import NOT_RECORDED
 from replay.rollouts.values import brief, located
+from replay.transfer import to_device
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,13 +41,13 @@ class Batch:
     @cached_property
     def input_ids(self) -> Tensor:
         """[B, S] int64, padded with 0."""
-        return _send(_pad([experience.tokens for experience in self.experiences], 0), self.device)
+        return to_device(_pad([experience.tokens for experience in self.experiences], 0), self.device)
 
     @cached_property
     def attention_mask(self) -> Tensor:
         """[B, S] int64."""
         lengths = torch.tensor([len(experience.tokens) for experience in self.experiences])
-        return _send((torch.arange(self._longest) < lengths[:, None]).long(), self.device)
+        return to_device((torch.arange(self._longest) < lengths[:, None]).long(), self.device)
 
     @cached_property
     def routes(self) -> Tensor | None:
@@ -61,12 +62,12 @@ class Batch:
             elif experience.completion_length:
                 cure = how_to_get("routes", experience.engine)
                 warn_once(f"Some samples of a batch have no routes, so the router's own choice stands there. {cure}")
-        return _send(routes, self.device)
+        return to_device(routes, self.device)
 
     def to(self, device: torch.device | str | int) -> "Batch":
         """The batch on `device`. Copies to a GPU go through pinned memory and do not block."""
         tensors = (self.sampler_logprobs, self.mask, self.rewards, self.groups)
-        return Batch(self.experiences, *(_send(tensor, torch.device(device)) for tensor in tensors))
+        return Batch(self.experiences, *(to_device(tensor, torch.device(device)) for tensor in tensors))
 
     def with_routes(self, routes: Tensor) -> "Batch":
         """The batch with `routes` [B, S, L, K] as its record, such as the trainer's own from an old-policy pass."""
@@ -93,7 +94,7 @@ class Batch:
                     row[span.start : span.end] = current_version - span.step
         if (ages < 0).any():
             warn_once("Some samples carry a weight version newer than the current one, so they count as fresh.")
-        return _send(ages.clamp(min=0), self.device)
+        return to_device(ages.clamp(min=0), self.device)
 
     def __len__(self) -> int:
         return len(self.experiences)
@@ -101,15 +102,12 @@ class Batch:
     def __getitem__(self, rows: slice | Sequence[int] | Tensor) -> "Batch":
         """A micro-batch, padded to its own longest completion. It keeps its group ids and shares no padded memory."""
         everything = range(len(self))
-        if isinstance(rows, slice):
-            indexes = list(everything[rows])
-        else:
-            indexes = [everything[row] for row in _row_numbers(rows)]
+        indexes = list(everything[rows]) if isinstance(rows, slice) else [everything[row] for row in _row_numbers(rows)]
         if not indexes:
             raise ReplayError("A batch needs at least one experience, but no rows were selected.")
         experiences = tuple(self.experiences[index] for index in indexes)
         width = max(experience.completion_length for experience in experiences)
-        index = _send(torch.tensor(indexes), self.device)
+        index = to_device(torch.tensor(indexes), self.device)
         tensors = (self.sampler_logprobs[:, :width], self.mask[:, :width], self.rewards, self.groups)
         return Batch(experiences, *(tensor.index_select(0, index) for tensor in tensors))
 
@@ -178,9 +176,3 @@ def _row_numbers(rows: Any) -> list[int]:
 
 def _pad(rows: list[Tensor], fill: float) -> Tensor:
     return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=fill)
-
-
-def _send(tensor: Tensor, device: torch.device) -> Tensor:
-    if device.type == "cuda" and tensor.device.type == "cpu":
-        return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)

@@ -47,6 +47,7 @@ class Experience:
         engine: decides the order of top-k, top-p and min-p when a support is rebuilt.
         multi_modal_inputs: tensors for the model's forward, such as `pixel_values`.
         prompt_embeds: [P, D], used where `is_token_ids` [P] is false, or everywhere if that is None.
+        assistant_tokens_mask: [P] bool, the chat template's assistant spans. `join` gives other tokens no loss.
         info: the record's other fields.
         origin: where the sample was read from. Errors about it quote this.
     """
@@ -69,6 +70,7 @@ class Experience:
     placeholders: dict[str, tuple[Placeholder, ...]] | None = None
     prompt_embeds: Tensor | None = None
     is_token_ids: Tensor | None = None
+    assistant_tokens_mask: Tensor | None = None
     info: dict[str, Any] = field(default_factory=dict)
     origin: str | None = None
 
@@ -114,6 +116,15 @@ class Experience:
             f"routed_experts={routes}, support={self.support}, logprob_kind={self.logprob_kind!r}, "
             f"reward={self.reward}, finish_reason={self.finish_reason!r}, origin={self.origin!r})"
         )
+
+
+def relabel(experience: Experience, **labels: Any) -> None:
+    """Set fields that are not tensors, in place, on an experience that has not been handed out yet.
+
+    `dataclasses.replace` would check megabytes of routes a second time.
+    """
+    vars(experience).update(labels)
+    vars(experience).update(_labels(experience))
 
 
 def _tokens(given: Experience) -> dict[str, Any]:
@@ -175,9 +186,7 @@ def _media(given: Experience) -> dict[str, Any]:
     embeds = None if given.prompt_embeds is None else any_tensor(given.prompt_embeds, "prompt_embeds")
     if embeds is not None and (embeds.ndim != 2 or len(embeds) != given.prompt_length):
         raise ReplayError(f"prompt_embeds must be [{given.prompt_length}, hidden size], not {list(embeds.shape)}.")
-    is_token_ids = None if given.is_token_ids is None else tensor(flags(given.is_token_ids, "is_token_ids"))
-    if is_token_ids is not None and len(is_token_ids) != given.prompt_length:
-        raise ReplayError(f"is_token_ids has {len(is_token_ids)} flags for {given.prompt_length} prompt tokens.")
+    is_token_ids = _prompt_flags(given, "is_token_ids")
     if is_token_ids is not None and embeds is None and not is_token_ids.all():
         raise ReplayError("is_token_ids says that part of the prompt was embeddings: pass them as prompt_embeds.")
     return {
@@ -185,7 +194,17 @@ def _media(given: Experience) -> dict[str, Any]:
         "placeholders": as_placeholders(given.placeholders, len(given.tokens)),
         "prompt_embeds": embeds,
         "is_token_ids": is_token_ids,
+        "assistant_tokens_mask": _prompt_flags(given, "assistant_tokens_mask"),
     }
+
+
+def _prompt_flags(given: Experience, name: str) -> Tensor | None:
+    if getattr(given, name) is None:
+        return None
+    values = flags(getattr(given, name), name)
+    if len(values) != given.prompt_length:
+        raise ReplayError(f"{name} has {len(values)} flags for {given.prompt_length} prompt tokens.")
+    return tensor(values)
 
 
 def _check_cut(experience: Experience, max_tokens: int) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from replay.errors import ReplayError
-from replay.rollouts.values import brief, flags, get, integer
+from replay.rollouts.values import as_list, brief, flags, get, integer
 
 
 class WeightSpan(NamedTuple):
@@ -39,7 +39,7 @@ class Placeholder(NamedTuple):
 
 def as_weight_spans(spans: Any, completion_length: int) -> tuple[WeightSpan, ...]:
     result: list[WeightSpan] = []
-    for span in _items(spans, "weight_versions"):
+    for span in as_list(spans, "weight_versions"):
         version, start, end = _fields(span, WeightSpan._fields)
         if isinstance(version, bool) or not isinstance(version, str | int):
             raise ReplayError(f"weight_versions needs spans of version, start and end, not {brief(span)}.")
@@ -60,7 +60,9 @@ def as_placeholders(placeholders: Any, num_tokens: int) -> dict[str, tuple[Place
     if not isinstance(placeholders, Mapping):
         raise ReplayError(f"placeholders must map a modality to its spans, not {brief(placeholders)}.")
     result = {
-        str(modality): tuple(_placeholder(span, num_tokens) for span in _items(spans, "placeholders"))
+        str(modality): tuple(
+            _placeholder(span, num_tokens) for span in as_list(spans, "The placeholders of a modality")
+        )
         for modality, spans in placeholders.items()
     }
     return {modality: spans for modality, spans in result.items() if spans} or None
@@ -79,12 +81,6 @@ def _placeholder(span: Any, num_tokens: int) -> Placeholder:
         if len(is_embed) != length:
             raise ReplayError(f"A placeholder of {length} tokens has {len(is_embed)} is_embed flags.")
     return Placeholder(offset, length, is_embed)
-
-
-def _items(spans: Any, name: str) -> list | tuple:
-    if spans is not None and not isinstance(spans, list | tuple):
-        raise ReplayError(f"{name} must hold a list of spans, not {brief(spans)}.")
-    return spans or ()
 
 
 def _fields(span: Any, names: tuple[str, ...]) -> list[Any]:

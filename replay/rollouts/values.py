@@ -26,6 +26,17 @@ def located(where: str | None) -> Iterator[None]:
         raise ReplayError(f"{where}: {error}") from None
 
 
+@contextmanager
+def untrusted(what: str) -> Iterator[None]:
+    """Report a structure that no specific check foresaw as bad data. The original error stays attached."""
+    try:
+        yield
+    except ReplayError:
+        raise
+    except (TypeError, ValueError, LookupError, AttributeError, OverflowError, RecursionError) as error:
+        raise ReplayError(f"{what} is malformed ({type(error).__name__}: {str(error)[:200]}).") from error
+
+
 def brief(value: Any) -> str:
     """A repr that stays short and printable whatever the payload holds."""
     return reprlib.repr(value)
@@ -35,6 +46,23 @@ def get(record: Any, name: str, default: Any = None) -> Any:
     """A key of a mapping or an attribute of an object. A null counts as absent."""
     value = record.get(name) if isinstance(record, Mapping) else getattr(record, name, None)
     return default if value is None else value
+
+
+def first(*values: Any) -> Any:
+    """The first value that is not None. `or` would also pass over 0, and fail on arrays."""
+    return next((value for value in values if value is not None), None)
+
+
+def as_list(value: Any, name: str) -> list | tuple:
+    if value is not None and not isinstance(value, list | tuple):
+        raise ReplayError(f"{name} must be a list, not {brief(value)}.")
+    return value or []
+
+
+def as_mapping(value: Any, name: str) -> Mapping:
+    if value is not None and not isinstance(value, Mapping):
+        raise ReplayError(f"{name} must be an object, not {brief(value)}.")
+    return value or {}
 
 
 def integer(value: Any, name: str, minimum: int = 0) -> int:

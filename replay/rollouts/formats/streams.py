@@ -1,0 +1,195 @@
+"""Gather stream events into whole responses. A plain response is a stream of one event."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from replay.errors import ReplayError
+from replay.rollouts.formats import offline, sglang, trinity
+from replay.rollouts.formats.sample import UNFINISHED
+from replay.rollouts.formats.text import DONE, EventParser, Text
+from replay.rollouts.values import as_list, as_mapping, brief, first, get, integer, untrusted
+
+_CHOICE_DELTAS = ("token_ids", "response_token_ids", "sampling_mask")
+_META_DELTAS = (
+    "output_token_logprobs",
+    "output_top_logprobs",
+    "output_token_sampling_mask",
+    "output_token_sampling_logprobs",
+)
+
+
+class Assembler:
+    """Never changes the events it is given, and keeps one copy of each token even from a cumulative stream.
+
+    Attributes:
+        responses: in order of first appearance. SGLang's results share one, `{"items": [...]}`.
+        done: the stream announced its end, so it was not merely closed early.
+    """
+
+    def __init__(self) -> None:
+        self.done = False
+        self._parser = EventParser()
+        self._responses: list[Any] = []
+        self._open: dict[str, dict] = {}
+        self._items: list[dict] = []
+        self._open_items: dict[str, dict] = {}
+
+    @property
+    def responses(self) -> list[Any]:
+        items = sorted(self._items, key=lambda item: item.get("index", 0))
+        return [*self._responses, {"items": items}] if items else self._responses
+
+    def add(self, chunk: Any) -> None:
+        """Take an event, or a piece of a stream's text."""
+        with untrusted("The response"):
+            for event in self._parser.feed(chunk) if isinstance(chunk, Text) else [chunk]:
+                self._add_event(event)
+
+    def flush(self) -> None:
+        """Take a last event that had no line end after it."""
+        with untrusted("The response"):
+            for event in self._parser.close():
+                self._add_event(event)
+
+    def _add_event(self, event: Any) -> None:
+        if event is DONE:
+            self.done = True
+        elif trinity.is_trinity(event) or get(event, "completion_ids") is not None:
+            self._responses.append(event)
+        elif offline.is_request_output(event):
+            self._add_chunk(offline.as_response(event))
+        else:
+            self._add_json(event.model_dump(warnings=False) if hasattr(event, "model_dump") else event)
+
+    def _add_json(self, event: Any) -> None:
+        if not isinstance(event, Mapping):
+            raise ReplayError(f"This is no response of vLLM, SGLang, prime-rl or Trinity: {brief(event)}.")
+        _raise_engine_error(event)
+        if event.get("choices") is not None:
+            self._add_chunk(event)
+        elif event.get("meta_info") is not None:
+            self._add_item(event)
+        elif self._open and event.keys() & {"sglext", "input_ids", "output_ids"}:
+            _merge_extension(self._responses[-1], event.get("sglext", event))
+        else:
+            raise ReplayError(
+                f"This is no response of vLLM, SGLang, prime-rl or Trinity: it has the keys {brief(list(event))}, "
+                'and none of "choices", "meta_info" or "completion_ids".'
+            )
+
+    def _add_chunk(self, chunk: Mapping) -> None:
+        choices = _by_index(chunk["choices"])
+        key = str(first(chunk.get("request_id"), chunk.get("id")))
+        response = self._open.get(key)
+        if response is None or any(_restarts(response["choices"].get(index), new) for index, new in choices.items()):
+            response = self._open[key] = {"choices": {}}
+            self._responses.append(response)
+        else:
+            response["streamed"] = True
+        for name, value in chunk.items():
+            if name == "sglext":
+                _merge_extension(response, value)
+            elif name != "choices" and value is not None:
+                response[name] = value
+        for index, new in choices.items():
+            choice = response["choices"].setdefault(index, {"index": index})
+            if chunk.get("object") == "RequestOutput" and _repeats(choice, new):
+                choice.clear()
+            _merge_choice(choice, new)
+
+    def _add_item(self, event: Mapping) -> None:
+        meta = as_mapping(event["meta_info"], "meta_info")
+        key = str(first(event.get("index"), meta.get("id")))
+        item = self._open_items.get(key)
+        if item is None or _is_finished(item["meta_info"]):
+            item = self._open_items[key] = {"meta_info": {}, "index": integer(get(event, "index", 0), "index")}
+            self._items.append(item)
+        _merge_item(item, event, meta)
+
+
+def _raise_engine_error(event: Mapping) -> None:
+    error = event if event.get("object") == "error" else first(event.get("error"), event.get("detail"))
+    if error is None:
+        return
+    message, code = get(error, "message", error), get(error, "code")
+    if message == "":
+        message = (
+            "no message; see the server's log. vLLM with --return-sampling-mask needs temperature and top_k above 0"
+        )
+    status = "" if code is None else f" {brief(code)}"
+    text = message[:500] if isinstance(message, str) else brief(message)
+    raise ReplayError(f"The engine answered with error{status} instead of a sample: {text}")
+
+
+def _by_index(choices: Any) -> dict[int, Mapping]:
+    choices = [as_mapping(choice, "Each choice") for choice in as_list(choices, "choices")]
+    indexed = {integer(get(choice, "index", place), "A choice's index"): choice for place, choice in enumerate(choices)}
+    if len(indexed) != len(choices):
+        raise ReplayError("Two choices of the response have the same index.")
+    return indexed
+
+
+def _is_finished(record: Mapping) -> bool:
+    return sglang.read_finish(record.get("finish_reason"))[0] != UNFINISHED
+
+
+def _restarts(choice: Mapping | None, new: Mapping) -> bool:
+    """Tokens after the finish belong to another response that happens to have the same id."""
+    return choice is not None and _is_finished(choice) and any(new.get(key) for key in (*_CHOICE_DELTAS, "logprobs"))
+
+
+def _repeats(choice: Mapping, new: Mapping) -> bool:
+    """vLLM's asynchronous engine yields everything so far unless it was asked for deltas, and does not say which."""
+    old_ids, new_ids = choice.get("token_ids", []), new["token_ids"]
+    grew = len(new_ids) > len(old_ids) or new["finish_reason"] == "abort"
+    first_maps = [get(record.get("logprobs"), "maps", [])[:1] for record in (choice, new)]
+    return bool(grew and new_ids[: len(old_ids)] == old_ids and first_maps[0] == first_maps[1])
+
+
+def _merge_choice(choice: dict, new: Mapping) -> None:
+    for name, value in new.items():
+        if value is None:
+            # SGLang's chat has this key where vLLM's has stop_reason.
+            if name == "matched_stop":
+                choice.setdefault(name, None)
+        elif name in _CHOICE_DELTAS and isinstance(value, list | tuple):
+            choice.setdefault(name, []).extend(value)
+        elif name == "logprobs":
+            for layout, entries in as_mapping(value, "logprobs").items():
+                if entries is not None:
+                    choice.setdefault(name, {}).setdefault(layout, []).extend(as_list(entries, f"logprobs.{layout}"))
+        elif name == "delta":
+            choice["message"] = {"content": get(choice.get("message"), "content") or get(value, "content")}
+        elif name != "finish_reason" or _is_finished(new):
+            choice[name] = value
+
+
+def _merge_extension(response: dict, extension: Any) -> None:
+    stated = {name: value for name, value in as_mapping(extension, "sglext").items() if value is not None}
+    response.setdefault("sglext", {}).update(stated)
+
+
+def _merge_item(item: dict, event: Mapping, meta: Mapping) -> None:
+    """No field says whether SGLang's events are cumulative or deltas, but `completion_tokens` is always the total."""
+    held = item["meta_info"]
+    had = len(first(item.get("output_ids"), held.get("output_token_logprobs"), ()))
+    arrived = len(as_list(first(event.get("output_ids"), meta.get("output_token_logprobs")), "output_ids"))
+    total = integer(get(meta, "completion_tokens", arrived), "completion_tokens")
+    aborted = sglang.read_finish(meta.get("finish_reason"))[0] == "abort"
+    # An abort's closing event may repeat the last id, or have lost the tokens.
+    nothing_new = (had > 0 and total == had) or (aborted and not arrived)
+    if not nothing_new and total not in (arrived, had + arrived):
+        raise ReplayError(
+            f"An event brings {arrived} tokens after {had}, but completion_tokens is {total}. "
+            "Events of the stream were lost or repeated: pass all of them, in order."
+        )
+    for target, source, deltas in ((item, event, ("output_ids",)), (held, meta, _META_DELTAS)):
+        for name, value in source.items():
+            if value is None or name == "meta_info" or (name in deltas and nothing_new and name in target):
+                continue
+            if name in deltas and total != arrived:
+                target.setdefault(name, []).extend(as_list(value, name))
+            else:
+                target[name] = list(as_list(value, name)) if name in deltas else value
+    if had:
+        held.pop("output_token_sampling_mask_length", None)

@@ -1,0 +1,132 @@
+"""What a set of rollouts holds and what it lacks, gathered in one pass."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from replay.rollouts.advice import how_to_get
+from replay.rollouts.experience import Experience
+from replay.rollouts.routes import NOT_RECORDED
+from replay.rollouts.sampling import Sampling
+
+_CURES = {
+    "sampling settings": "Save each request with its response, or pass sampling= (--temperature, --top-k, --top-p).",
+    "logprob kind": "No response says what its logprobs are. Pass logprob_kind= (--logprob-kind): vLLM's are raw "
+    "unless it was started with --logprobs-mode processed_logprobs.",
+    "rewards": 'Add "reward" to each record (a number, or a list with one per choice), or compute them in training.',
+}
+_LABELS = ("finish_reasons", "engines", "logprob_kinds", "sampling", "weight_versions", "route_shapes")
+
+
+def summarise(experiences: Iterable[Experience]) -> dict[str, Any]:
+    """Plain data, ready for JSON. Lengths and sizes are counted by value, so no experience is kept."""
+    totals: Counter[str] = Counter()
+    counts: dict[str, Counter] = {name: Counter() for name in (*_LABELS, "prompt", "completion", "support", "missing")}
+    groups, reward_sum = set(), 0.0
+    for experience in experiences:
+        totals.update(_totals(experience))
+        for name, values in _labels(experience).items():
+            counts[name].update(values)
+        prompt = experience.tokens.numpy()[: experience.prompt_length].tobytes()
+        groups.add(("prompt", hash(prompt)) if experience.group is None else experience.group)
+        reward_sum += experience.reward if _has_reward(experience) and experience.reward else 0.0
+    return {
+        "experiences": totals["experiences"],
+        "groups": len(groups),
+        **{name: totals[name] for name in ("tokens", "completion_tokens", "loss_tokens", "unusable_logprobs")},
+        "prompt_length": _spread(counts["prompt"]),
+        "completion_length": _spread(counts["completion"]),
+        "with_routes": totals["with_routes"],
+        "routes_recorded_share": _share(totals["recorded_rows"], totals["rows"]),
+        "with_support": totals["with_support"],
+        "with_head": totals["with_head"],
+        "support_size": _spread(counts["support"]),
+        "single_member_share": _share(counts["support"][1], counts["support"].total()),
+        "with_media": totals["with_media"],
+        "mean_reward": _share(reward_sum, totals["with_reward"]),
+        **{name: dict(counts[name].most_common()) for name in _LABELS},
+        "missing": [
+            {"what": what, "experiences": count, "fix": _CURES.get(what) or how_to_get(what, engine)}
+            for (what, engine), count in counts["missing"].items()
+        ],
+    }
+
+
+def _totals(experience: Experience) -> dict[str, int]:
+    routes, support = experience.routed_experts, experience.support
+    return {
+        "experiences": 1,
+        "tokens": len(experience.tokens),
+        "completion_tokens": experience.completion_length,
+        "loss_tokens": int(experience.action_mask.sum()),
+        "unusable_logprobs": experience.unusable_logprobs,
+        "with_routes": routes is not None,
+        "rows": len(experience.tokens) - 1,
+        "recorded_rows": 0 if routes is None else int((routes[..., 0] != NOT_RECORDED).any(dim=1).sum()),
+        "with_support": support is not None and support.replayed,
+        "with_head": support is not None and not support.replayed,
+        "with_media": bool(experience.multi_modal_inputs or experience.placeholders)
+        or experience.prompt_embeds is not None,
+        "with_reward": _has_reward(experience),
+    }
+
+
+def _labels(experience: Experience) -> dict[str, Any]:
+    routes, support = experience.routed_experts, experience.support
+    sizes = support.counts.numpy() if support is not None and support.replayed else np.zeros(0, int)
+    return {
+        "prompt": [experience.prompt_length],
+        "completion": [experience.completion_length],
+        "support": sizes[sizes > 0].tolist(),
+        "finish_reasons": [experience.finish_reason or "unknown"],
+        "engines": [experience.engine or "unknown"],
+        "logprob_kinds": [experience.logprob_kind or "unknown"],
+        "sampling": [_describe(experience.sampling)],
+        "weight_versions": list(dict.fromkeys(span.version for span in experience.weight_versions)),
+        "route_shapes": [] if routes is None else [f"{routes.shape[1]} layers x {routes.shape[2]} experts per token"],
+        "missing": [(what, None if what in _CURES else experience.engine) for what in _missing(experience)],
+    }
+
+
+def _missing(experience: Experience) -> Iterator[str]:
+    if not experience.completion_length:
+        return
+    has_mask = experience.support is not None and experience.support.replayed
+    lacks = {
+        "routes": experience.routed_experts is None,
+        "support": not has_mask and (experience.sampling is None or experience.sampling.truncates),
+        "weight versions": not experience.weight_versions,
+        "sampling settings": experience.sampling is None,
+        "logprob kind": experience.logprob_kind is None,
+        "rewards": not _has_reward(experience),
+    }
+    yield from (what for what, is_missing in lacks.items() if is_missing)
+
+
+def _has_reward(experience: Experience) -> bool:
+    return experience.reward is not None and not math.isnan(experience.reward)
+
+
+def _describe(sampling: Sampling | None) -> str:
+    if sampling is None:
+        return "unknown"
+    neutral = {**asdict(Sampling()), "temperature": None}
+    changed = {name: value for name, value in asdict(sampling).items() if value != neutral[name]}
+    return " ".join(name if name == "logit_bias" else f"{name}={value:g}" for name, value in changed.items())
+
+
+def _spread(counts: Counter) -> dict[str, float] | None:
+    if not counts:
+        return None
+    values, weights = np.array(sorted(counts.items())).T
+    middle = values[np.searchsorted(weights.cumsum(), [(weights.sum() + 1) // 2, weights.sum() // 2 + 1])]
+    mean = float(np.average(values, weights=weights))
+    return {"min": int(values[0]), "median": float(middle.mean()), "mean": mean, "max": int(values[-1])}
+
+
+def _share(part: float, whole: float) -> float | None:
+    return part / whole if whole else None
