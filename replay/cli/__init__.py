@@ -7,7 +7,7 @@ import sys
 
 import typer
 
-from replay.cli import rollouts
+from replay.cli import dashboard, report, rollouts
 from replay.cli.terminal import plain_warnings, printable
 from replay.errors import ReplayError
 
@@ -24,6 +24,8 @@ app = typer.Typer(
 )
 app.command()(rollouts.inspect)
 app.command()(rollouts.convert)
+app.command()(report.report)
+app.command()(dashboard.dashboard)
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -1,0 +1,207 @@
+"""Plotly figures, as the plain data that plotly.js takes. Each function gives None when there is nothing to draw.
+
+A trace's `meta` is the index of its run, by which the page hides and shows runs.
+"""
+
+import math
+from collections.abc import Sequence
+from html import escape
+from typing import Any
+
+import numpy as np
+
+from replay.diagnostics.report.bins import even_bins, reach
+from replay.diagnostics.report.layout import Curve, Profile, is_share
+from replay.diagnostics.report.runs import Run
+from replay.diagnostics.report.snapshot import RouterMap
+from replay.diagnostics.report.text import visible
+
+Figure = dict[str, Any]
+
+MAX_POINTS = 1000
+_COLOURS = ("#2563eb", "#ea7317", "#0d9488", "#9333ea", "#db2777", "#65a30d", "#0891b2", "#a16207", "#475569")
+_HEAT = [[0, "#f1f5fb"], [0.3, "#a8c5f2"], [0.65, "#3b6fd8"], [1, "#1e1b5e"]]
+_GUIDE = {"color": "#94a3b8", "width": 1, "dash": "dot"}
+_BOUND = {"color": "#dc2626", "width": 1, "dash": "dash"}
+
+
+def colour(run_index: int) -> str:
+    return _COLOURS[run_index % len(_COLOURS)]
+
+
+def curve(panel: Curve, runs: Sequence[Run]) -> Figure | None:
+    traces = [
+        _line(index, run, run.series[key], dotted=key != panel.keys[0])
+        for index, run in enumerate(runs)
+        for key in panel.keys
+        if key in run.series
+    ]
+    if not traces:
+        return None
+    values = [value for trace in traces for value in trace["y"] if value is not None] or [0.0]
+    y_axis = _value_axis(panel.keys[0])
+    if panel.log_scale and 0 < min(values) * 20 < max(values):
+        y_axis |= {"type": "log", "tickformat": ".0e", "dtick": 1}
+    elif min(values) == max(values) == 0:
+        y_axis |= {"range": [-0.05, 1]}
+    steps = [step for trace in traces for step in trace["x"]]
+    x_axis = {"title": {"text": "step"}, "showgrid": False} | ({"dtick": 1} if max(steps) - min(steps) < 8 else {})
+    return _figure(traces, x_axis, y_axis, shapes=_crossed_bounds(panel, values), hovermode="x unified")
+
+
+def profile(panel: Profile, runs: Sequence[Run]) -> Figure | None:
+    latest = [next(filter(None, map(panel.read, reversed(run.rows.values()))), {}) for run in runs]
+    if not any(latest):
+        return None
+    traces = [
+        _trace(
+            index, run, type="bar", x=[*map(_label, buckets)], y=[*buckets.values()], marker={"color": colour(index)}
+        )
+        for index, (run, buckets) in enumerate(zip(runs, latest, strict=True))
+        if buckets
+    ]
+    x_axis: dict[str, Any] = {"title": {"text": panel.axis}, "type": "category", "showgrid": False, "tickangle": 0}
+    if panel.entry.labels:
+        used = [_label(label) for label in panel.entry.labels if any(label in buckets for buckets in latest)]
+        x_axis |= {"categoryorder": "array", "categoryarray": used}
+    else:
+        x_axis |= {"nticks": 12}
+    y_axis = _value_axis(panel.family) | {"zeroline": True}
+    return _figure(traces, x_axis, y_axis, hovermode="x unified", bargap=0.3, barcornerradius=2)
+
+
+def log_ratios(runs: Sequence[Run]) -> Figure | None:
+    histograms = {
+        index: run.snapshot.log_ratios
+        for index, run in enumerate(runs)
+        if run.snapshot and run.snapshot.log_ratios and sum(run.snapshot.log_ratios.counts) > 0
+    }
+    if not histograms:
+        return None
+    limit = max(map(reach, histograms.values()))
+    traces = []
+    for index, histogram in histograms.items():
+        counts, edges = even_bins(histogram, limit)
+        points = {"x": ((edges[1:] + edges[:-1]) / 2).tolist(), "y": (counts / counts.sum()).tolist()}
+        line = {"color": colour(index), "width": 1.5, "shape": "hvh"}
+        traces.append(_trace(index, runs[index], **points, line=line, fill="tozeroy", fillcolor=colour(index) + "22"))
+    floor = -math.log10(max(2 * sum(histogram.counts) for histogram in histograms.values()))
+    y_axis = {"type": "log", "dtick": 1, "range": [floor, 0.05], "tickformat": "~p", "hoverformat": ".2~p"}
+    x_axis = {"title": {"text": "log ratio"}, "hoverformat": ".3~g", "showgrid": False}
+    return _figure(traces, x_axis, y_axis, hovermode="x unified")
+
+
+def probabilities(runs: Sequence[Run]) -> Figure | None:
+    traces = []
+    for index, run in enumerate(runs):
+        if run.snapshot and run.snapshot.pairs:
+            sampler, trainer = np.exp(np.minimum(run.snapshot.pairs, 0)).T.tolist()
+            marker = {"color": colour(index), "size": 4, "opacity": 0.5}
+            points = {"x": [*map(_short, sampler)], "y": [*map(_short, trainer)], "mode": "markers"}
+            hover = "sampler %{x:.3~g}<br>trainer %{y:.3~g}"
+            traces.append(_trace(index, run, **points, marker=marker, hovertemplate=hover))
+    if not traces:
+        return None
+    # The widest cloud goes underneath, or it would hide the others.
+    traces.sort(key=lambda trace: -np.abs(np.subtract(trace["x"], trace["y"])).mean())
+    x_axis, y_axis = (
+        {"title": {"text": f"{side}'s probability"}, "range": [-0.02, 1.02]} for side in ("sampler", "trainer")
+    )
+    diagonal = {"type": "line", "x0": 0, "y0": 0, "x1": 1, "y1": 1, "line": _GUIDE}
+    return _figure(traces, x_axis, y_axis, shapes=[diagonal])
+
+
+def router_map(stored: RouterMap) -> Figure:
+    trace = {
+        "type": "heatmap",
+        "z": stored.shares,
+        "x0": (stored.width - 1) / 2,
+        "dx": stored.width,
+        "y": stored.layers,
+        "zmin": 0,
+        "zmax": max([0.01, *(share for row in stored.shares for share in row if share is not None)]),
+        "colorscale": _HEAT,
+        "colorbar": {"tickformat": "~%", "thickness": 8, "outlinewidth": 0, "ypad": 0},
+        "hoverongaps": False,
+        "hovertemplate": "layer %{y}, position %{x}: %{z:.1%}<extra></extra>",
+    }
+    x_axis = {"title": {"text": "position, prompt included"}, "showgrid": False}
+    return _figure([trace], x_axis, {"title": {"text": "layer"}, "type": "category", "showgrid": False, "nticks": 12})
+
+
+def interval_bars(estimates: dict[str, tuple[float, float, float]]) -> Figure:
+    """A bar for each name's (value, low, high)."""
+    values, lows, highs = np.array(list(estimates.values())).T
+    errors = {"array": (highs - values).tolist(), "arrayminus": (values - lows).tolist()}
+    trace = {
+        "type": "bar",
+        "orientation": "h",
+        "y": [_plain(name) for name in estimates],
+        "x": values.tolist(),
+        "error_x": errors | {"color": "#0f172a", "thickness": 1, "width": 3},
+        "marker": {"color": "#7ba4f0"},
+        "hovertemplate": "%{x:.3~g}<extra></extra>",
+    }
+    y_axis = {"autorange": "reversed", "showgrid": False, "tickfont": {"size": 12, "color": "#0f172a"}}
+    return _figure([trace], {"tickformat": ".3~g", "zeroline": True}, y_axis, bargap=0.35, barcornerradius=2)
+
+
+def thinned(series: dict[int, float]) -> dict[int, float]:
+    """At most about `MAX_POINTS`: the lowest and highest of each stretch, so that no spike is lost."""
+    if len(series) <= MAX_POINTS:
+        return series
+    steps, values = list(series), np.array(list(series.values()))
+    kept = {0, len(steps) - 1}
+    for stretch in np.array_split(np.arange(len(steps)), MAX_POINTS // 2):
+        kept |= {stretch[values[stretch].argmin()], stretch[values[stretch].argmax()]}
+    return {steps[index]: series[steps[index]] for index in sorted(kept)}
+
+
+def _line(index: int, run: Run, series: dict[int, float], *, dotted: bool) -> dict[str, Any]:
+    series = thinned(series)
+    return _trace(
+        index,
+        run,
+        x=list(series),
+        y=[_short(value) if math.isfinite(value) else None for value in series.values()],
+        mode="lines" if len(series) > 15 else "lines+markers",
+        line={"color": colour(index), "width": 1.6, "dash": "dot" if dotted else "solid"},
+        marker={"size": 5},
+    )
+
+
+def _crossed_bounds(panel: Curve, values: Sequence[float]) -> list[dict[str, Any]]:
+    """A bound far from the data would flatten the curves, so only those that were crossed are drawn."""
+    low, high = panel.entry.healthy
+    crossed = [low] if low is not None and min(values) < low else []
+    crossed += [high] if high is not None and max(values) > high else []
+    return [{"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": y, "y1": y, "line": _BOUND} for y in crossed]
+
+
+def _trace(index: int, run: Run, **settings: Any) -> dict[str, Any]:
+    return {"type": "scatter", "name": _plain(run.name), "meta": index} | settings
+
+
+def _figure(traces: list[dict[str, Any]], x_axis: dict[str, Any], y_axis: dict[str, Any], **layout: Any) -> Figure:
+    return {"data": traces, "layout": {"xaxis": x_axis, "yaxis": y_axis, **layout}}
+
+
+def _value_axis(key: str) -> dict[str, Any]:
+    if is_share(key):
+        return {"tickformat": ".3~p", "hoverformat": ".3~p", "rangemode": "tozero"}
+    return {"tickformat": ".6~g", "hoverformat": ".4~g"}
+
+
+def _label(bucket: str) -> str:
+    """`0016-0063` is padded so that keys sort. On an axis it is 16-63."""
+    bounds = [part.lstrip("0") or "0" for part in bucket.removesuffix("pct").split("-")]
+    return _plain("-".join(bounds).replace("-up", "+") + ("%" if bucket.endswith("pct") else ""))
+
+
+def _plain(text: str) -> str:
+    """Plotly reads some HTML tags in labels, links among them."""
+    return escape(visible(text), quote=False)
+
+
+def _short(value: float) -> float:
+    return float(f"{value:.7g}")

@@ -1,0 +1,166 @@
+"""`Monitor`: one call that sends a step's metrics to wandb and to a folder that `replay report` reads."""
+
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from numbers import Integral
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import torch.distributed as dist
+
+from replay.diagnostics.report.runs import TOKENS_FILE, append_metrics, prepare_folder
+from replay.diagnostics.report.selection import Scored, take_snapshot
+from replay.diagnostics.report.snapshot import Snapshot
+from replay.errors import ReplayError
+from replay.integrations.observation import Observation
+from replay.integrations.wandb.alerts import Watch
+from replay.integrations.wandb.log import LOG_RATIO_KEY, RunLog, scalars_and_histogram, views
+from replay.metrics import Metrics, Reduced
+from replay.metrics.collective import world_size
+from replay.rollouts import Batch
+
+if TYPE_CHECKING:
+    from replay.scoring import Scores
+
+
+@dataclass(frozen=True)
+class _Step:
+    number: int
+    metrics: Reduced
+    observations: list[Observation]
+
+
+class Monitor:
+    """Logs metrics, log-ratio histograms, mismatch by layer, position and probability, the worst tokens, and alerts.
+
+    Create it and call it on every rank. Only the first rank writes, and the token views show that rank's share.
+    As a context manager it closes itself.
+
+    Args:
+        tokenizer: Anything with `decode(ids)`. Without one, tokens are shown as ids.
+        output_dir: A folder for `metrics.jsonl`, which is appended to, and `tokens.json`. None writes no files.
+        run: A wandb run. None means `wandb.run` at the time of each call, and no wandb while there is none.
+        views_every: Steps between the charts and token tables. They are also made at the first step, at a step that
+            raises an alert, and by `close`.
+    """
+
+    def __init__(
+        self, *, tokenizer: Any = None, output_dir: str | Path | None = None, run: Any = None, views_every: int = 20
+    ) -> None:
+        if not isinstance(views_every, Integral) or views_every < 1:
+            raise ReplayError(f"views_every must be a whole number of steps, at least 1, not {views_every!r}.")
+        if tokenizer is not None and not callable(getattr(tokenizer, "decode", None)):
+            raise ReplayError(f"tokenizer needs a decode(ids) method, which a {type(tokenizer).__name__} lacks.")
+        self._decode = None if tokenizer is None else tokenizer.decode
+        self._folder = None if output_dir is None else Path(output_dir)
+        self._folder_is_ready = False
+        self._run = run
+        self._run_log: RunLog | None = None
+        self._views_every = views_every
+        self._views_step: int | None = None
+        self._watch = Watch()
+        self._observations: list[Observation] = []
+        self._unshown: _Step | None = None
+
+    def observe(self, batch: Batch, scores: "Scores") -> None:
+        """Add a micro-batch's tokens to the next `log`. Keeps no graph and never waits for the device."""
+        if _is_first_rank():
+            self._observations.append(Observation(batch, scores))
+
+    def log(
+        self, metrics: Mapping[str, float], step: int, *, batch: Batch | None = None, scores: "Scores | None" = None
+    ) -> Reduced:
+        """Log one step and return its plain numbers. Several calls may share a step.
+
+        Args:
+            metrics: A `Metrics`, which is reduced over all ranks here, or numbers that already were.
+            batch, scores: A shorthand for calling `observe` first.
+        """
+        if not isinstance(step, Integral) or step < 0:
+            raise ReplayError(f"step must be a whole number, at least 0, not {step!r}.")
+        if batch is not None and scores is not None:
+            self.observe(batch, scores)
+        elif batch is not None or scores is not None:
+            raise ReplayError("Pass both batch and scores, or neither.")
+        reduced = _reduced(metrics)
+        if _is_first_rank():
+            observations, self._observations = self._observations, []
+            self._write(_Step(int(step), reduced, observations))
+        return reduced
+
+    def close(self) -> None:
+        """Make the views of the last step, if they are still due. Call it before the wandb run finishes."""
+        if self._unshown is not None:
+            step, run_log = self._unshown, self._wandb()
+            snapshot = self._take_snapshot(step)
+            if run_log:
+                run_log.send(views(step.metrics, snapshot), step.number)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _write(self, step: _Step) -> None:
+        if self._folder is not None:
+            self._append(self._folder, step)
+        alert = self._watch.check(step.metrics, step.number)
+        snapshot = None
+        if step.observations or LOG_RATIO_KEY in step.metrics.histograms:
+            self._unshown = step
+            if alert or self._views_step is None or not 0 <= step.number - self._views_step < self._views_every:
+                snapshot = self._take_snapshot(step)
+        if run_log := self._wandb():
+            charts = views(step.metrics, snapshot) if snapshot else {}
+            run_log.send(scalars_and_histogram(step.metrics) | charts, step.number)
+            if alert:
+                run_log.run.alert(title=alert.title, text=alert.text, level="WARN")
+
+    def _append(self, folder: Path, step: _Step) -> None:
+        if not self._folder_is_ready:
+            prepare_folder(folder)
+            self._folder_is_ready = True
+        append_metrics(folder, step.number, step.metrics)
+
+    def _take_snapshot(self, step: _Step) -> Snapshot:
+        self._unshown, self._views_step = None, step.number
+        replayed = step.metrics.get("routing/replayed_share") != 0
+        sequences: list[Scored] = []
+        for observation in step.observations:
+            sequences += observation.sequences(self._decode, len(sequences), replayed)
+        snapshot = take_snapshot(step.number, sequences, step.metrics.histograms.get(LOG_RATIO_KEY))
+        if self._folder is not None:
+            snapshot.save(self._folder / TOKENS_FILE)
+        return snapshot
+
+    def _wandb(self) -> RunLog | None:
+        # If nobody has imported wandb, there is no run.
+        run = self._run if self._run is not None else getattr(sys.modules.get("wandb"), "run", None)
+        if run is None or run.disabled:
+            return None
+        if self._run_log is None or self._run_log.run is not run:
+            self._run_log = RunLog(run)
+        return self._run_log
+
+
+def _reduced(metrics: Mapping[str, float]) -> Reduced:
+    if isinstance(metrics, Metrics):
+        return metrics.reduce()
+    if not isinstance(metrics, Mapping):
+        raise ReplayError(f"metrics must be a Metrics or a dict of numbers, not a {type(metrics).__name__}.")
+    reduced = Reduced()
+    vars(reduced).update(vars(metrics) if isinstance(metrics, Reduced) else {})
+    for key, value in metrics.items():
+        if not isinstance(key, str) or key == "step":
+            raise ReplayError(f"A metric's key must be a string other than 'step', not {key!r}.")
+        try:
+            reduced[key] = float(value)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise ReplayError(f"Metric {key!r} must be one number, not a {type(value).__name__}.") from error
+    return reduced
+
+
+def _is_first_rank() -> bool:
+    return world_size() == 1 or dist.get_rank() == 0

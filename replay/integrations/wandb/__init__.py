@@ -1,0 +1,1 @@
+"""Weights & Biases: what a run logs, and the workspace that shows it."""
