@@ -1,0 +1,1 @@
+../trainers/quickstart/quickstart.yaml

@@ -1,0 +1,98 @@
+"""Describe the settings, for `--help` and for docs/configuration.md.
+
+`python -m trainers.config.reference > docs/configuration.md` rewrites that page.
+"""
+
+import json
+import textwrap
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple, get_args, get_origin
+
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+
+from trainers.config.schema import Config
+
+_INTRODUCTION = """\
+# Configuration
+
+```bash
+accelerate launch train.py --config configs/granite_embedded.yaml steps=20 optimizer.lr=1e-5
+python train.py --help
+```
+
+- A run takes the defaults below, then the YAML file, then the `key.sub=value` overrides. Values are YAML:
+  `reward.functions=[a:b,c:d]`, `optimizer.max_grad_norm=null`.
+- If no model is named, [the quick start's settings](../trainers/quickstart/quickstart.yaml) go between the defaults
+  and the file.
+- A model or data path that starts with `./` or `../` is relative to the file it is written in. Other paths are
+  relative to the working directory.
+- `${other.key}` and `${oc.env:NAME}` are filled in by OmegaConf. Write `\\${` for the characters themselves.
+
+This page is generated from the config classes by `python -m trainers.config.reference`.
+"""
+
+
+class Setting(NamedTuple):
+    key: str
+    default: str
+    meaning: str
+
+
+class SectionOfSettings(NamedTuple):
+    name: str
+    meaning: str
+    settings: list[Setting]
+
+
+def sections(model: type[BaseModel] = Config, name: str = "") -> Iterator[SectionOfSettings]:
+    """`model` and the sections nested in it."""
+    fields = {f"{name}.{key}".lstrip("."): field for key, field in model.model_fields.items()}
+    nested = {key: section for key, field in fields.items() if (section := _section_class(field))}
+    settings = [_setting(key, field) for key, field in fields.items() if key not in nested]
+    yield SectionOfSettings(name, " ".join((model.__doc__ or "").split()), settings)
+    for key, section in nested.items():
+        yield from sections(section, key)
+
+
+def help_text() -> str:
+    lines = ["settings, with their defaults:"]
+    for section in sections():
+        lines += ["", section.meaning]
+        for setting in section.settings:
+            lines.append(f"  {setting.key}={setting.default}")
+            lines += textwrap.wrap(setting.meaning, 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
+    return "\n".join(lines)
+
+
+def markdown() -> str:
+    lines = [_INTRODUCTION]
+    for section in sections():
+        lines += [f"## {section.name or 'Top level'}", "", section.meaning, ""]
+        lines += ["| Key | Default | Meaning |", "|---|---|---|"]
+        lines += [f"| `{key}` | `{default}` | {meaning} |" for key, default, meaning in section.settings]
+        lines.append("")
+    return "\n".join(lines)
+
+
+def _section_class(field: FieldInfo) -> type[BaseModel] | None:
+    kind = field.annotation
+    return kind if isinstance(kind, type) and issubclass(kind, BaseModel) else None
+
+
+def _setting(key: str, field: FieldInfo) -> Setting:
+    default = field.get_default(call_default_factory=True)
+    meaning = " ".join((field.description or "").split())
+    if len(choices := _choices(field.annotation)) > 1:
+        meaning += f" One of: {', '.join(choices)}."
+    return Setting(key, default if isinstance(default, str) else json.dumps(default), meaning)
+
+
+def _choices(annotation: Any) -> list[str]:
+    if get_origin(annotation) is Literal:
+        return list(map(str, get_args(annotation)))
+    return [choice for part in get_args(annotation) for choice in _choices(part)]
+
+
+if __name__ == "__main__":
+    print(markdown(), end="")

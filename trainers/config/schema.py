@@ -1,0 +1,267 @@
+"""Every setting of a training run. Imports nothing heavy, so that `--help` and typos answer at once."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from trainers.config.base import Section
+from trainers.config.loss import LossConfig
+from trainers.samplers.config import SamplerConfig
+
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+class LoraConfig(Section):
+    """Train low-rank adapters on a frozen model."""
+
+    rank: int = Field(0, ge=0)
+    """0 trains the whole model, on fp32 master weights."""
+    alpha: float = Field(32.0, gt=0)
+    """Adapters are scaled by alpha / rank."""
+    target_modules: list[str] | None = None
+    """Names of the modules to adapt. Unset: every linear layer but the head and the routers."""
+    target_parameters: list[str] = Field(default_factory=list)
+    """Names of bare parameters to adapt, such as the fused `experts.gate_up_proj`."""
+
+
+class ModelConfig(Section):
+    """The policy."""
+
+    name: str | None = None
+    """A hub name or a local folder. Unset: the quick start builds a small MoE and a task for it."""
+    revision: str | None = None
+    """A branch, tag or commit on the hub."""
+    trust_remote_code: bool = False
+    """Run the Python files that come with the model."""
+    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    """Of the forward pass. auto is bfloat16 where the hardware has it, and otherwise float32."""
+    attention: str | None = None
+    """transformers' `attn_implementation`, such as sdpa or flash_attention_2."""
+    gradient_checkpointing: bool = False
+    """Recompute each layer in the backward pass, to save memory."""
+    freeze_router: bool = False
+    """Leave the routers' weights as they are."""
+    lora: LoraConfig = Field(default_factory=LoraConfig)
+
+
+class DataConfig(Section):
+    """Prompts to sample from, or rollouts that were sampled earlier."""
+
+    rollouts: str | None = None
+    """Recorded rollouts: anything that `replay.load` opens. With these, nothing is sampled."""
+    logprob_kind: Literal["raw", "tempered", "processed"] | None = None
+    """The kind of logprob in the recorded rollouts, where they do not settle it themselves."""
+    sampled_with: dict[str, Any] | None = None
+    """Sampling settings of recorded rollouts that lack their request, such as {temperature: 0.7}."""
+    prompts: str | None = None
+    """A data set: a hub name, a saved folder, or a JSON, JSONL, CSV or Parquet file."""
+    subset: str | None = None
+    """The data set's configuration name on the hub."""
+    split: str = "train"
+    """Of a data set that has several."""
+    prompt_column: str = "prompt"
+    """Holds text or a list of chat messages. The other columns go to the reward and the environment."""
+    chat: bool = False
+    """Send a text prompt as a user message, through the chat template."""
+    system_prompt: str | None = None
+    """Put before chat prompts that have none."""
+    template_options: dict[str, Any] = Field(default_factory=dict)
+    """Keywords for the chat template, such as {enable_thinking: false}."""
+    shuffle: bool = True
+    """Take a new order in each pass over the data."""
+
+
+class RolloutConfig(Section):
+    """What one step samples."""
+
+    groups: int = Field(32, ge=1)
+    """Prompts in a step, over all ranks."""
+    group_size: int = Field(8, ge=2)
+    """Completions sampled for each prompt."""
+    max_new_tokens: int = Field(512, ge=1)
+    """Longest reply, in each turn."""
+    temperature: float = Field(1.0, ge=1e-5)
+    """Divides the logits."""
+    top_k: int = Field(50, ge=0)
+    """Keep this many tokens; 0 keeps all. vLLM records a support only with top-k on."""
+    top_p: float = Field(0.95, gt=0, le=1)
+    """Keep the likeliest tokens that reach this mass."""
+    min_p: float = Field(0.0, ge=0, le=1)
+    """Keep tokens at least this likely, relative to the likeliest."""
+    environment: str | None = None
+    """`module:function` that answers each reply with the next message, or ends the episode."""
+    max_turns: int = Field(4, ge=1)
+    """Most replies in an episode with an environment."""
+    resample_rounds: int = Field(0, ge=0)
+    """How often a group whose rewards are all equal is replaced with one from another prompt."""
+    mask_truncated: bool = False
+    """Give no loss to completions that were cut off by length. Their rewards still count in the group."""
+
+
+class RewardConfig(Section):
+    """What a completion is worth."""
+
+    functions: list[str] | None = Field(None, min_length=1)
+    """`module:function` each, as TRL calls them. Unset: recorded rewards, or else `trainers.maths:correct`."""
+    weights: list[float] | None = None
+    """One for each function. Unset: a plain sum."""
+
+    @model_validator(mode="after")
+    def _one_weight_each(self) -> Self:
+        if self.weights is not None and len(self.weights) != len(self.functions or ()):
+            raise ValueError("give one of reward.weights for each of reward.functions")
+        return self
+
+
+class ReplayConfig(Section):
+    """What the training forward pass takes over from the sampler."""
+
+    routes: bool = True
+    """Force the experts that the sampler recorded (R3)."""
+    trainer_routes: bool = False
+    """Where none are forced, record the trainer's experts before the step's updates and force those (R2)."""
+    support: bool = True
+    """Restrict the softmax to the tokens that the sampler could have drawn."""
+    rebuild_support: bool = False
+    """Where sampling was truncated and no support recorded, rebuild it from the trainer's logits."""
+    layout: Literal["auto", "padded", "packed", "shared"] = "auto"
+    """How a micro-batch is laid out for the model."""
+
+
+class BatchConfig(Section):
+    """How a step's rollouts become updates."""
+
+    minibatches: int = Field(1, ge=1)
+    """Optimiser updates that a step's groups are divided over."""
+    epochs: int = Field(1, ge=1)
+    """Passes over a step's rollouts."""
+    micro_tokens: int = Field(8192, ge=1)
+    """Most tokens, prompts included, in one forward pass on one rank. Changes memory, never the gradient."""
+    skip_idle: bool = True
+    """Do not run sequences that cannot change the gradient. The model's metrics then cover only the others."""
+
+
+class OptimizerConfig(Section):
+    """The optimiser and its schedule, which moves once a step."""
+
+    name: Literal["adamw", "sgd"] = "adamw"
+    """sgd has no momentum."""
+    lr: float = Field(1e-6, ge=0)
+    """Peak learning rate."""
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    """Of AdamW."""
+    eps: float = Field(1e-8, gt=0)
+    """Of AdamW."""
+    weight_decay: float = Field(0.0, ge=0)
+    """Applies to every trained parameter."""
+    max_grad_norm: float | None = Field(1.0, gt=0)
+    """Clip the gradient to this norm. null: never."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """After the warm-up. linear and cosine fall towards 0 at the end of the run."""
+    warmup_steps: int = Field(0, ge=0)
+    """Steps over which the rate rises to its peak."""
+
+
+class EvaluationConfig(Section):
+    """Reward on held-out prompts: before the first step, periodically, and after the last."""
+
+    prompts: str | None = None
+    """A data set with the columns of `data.prompts`. Unset: no evaluation."""
+    split: str = "test"
+    """Of a data set that has several."""
+    every: int = Field(20, ge=1)
+    """Steps between evaluations."""
+    max_prompts: int = Field(256, ge=1)
+    """Use the first so many."""
+    samples: int = Field(1, ge=1)
+    """Completions for each prompt."""
+    temperature: float | None = Field(None, ge=0)
+    """0 is greedy. Unset: as in training."""
+
+
+class CheckConfig(Section):
+    """The comparison of sampler and trainer before the first step and after each weight push."""
+
+    samples: int = Field(8, ge=0)
+    """Sequences compared, over all ranks. 0 turns the check off."""
+    max_new_tokens: int = Field(32, ge=1)
+    """Length of the completions that are sampled for it."""
+    max_gap: float | None = Field(None, gt=0)
+    """Stop above this mean absolute logprob gap. Unset: 0.15, or 1 for an int8 or int4 embedded sampler."""
+    max_growth: float | None = Field(4.0, gt=1)
+    """Stop when a server's gap is this many times its first, and above 0.03. null: never."""
+    summary: bool = False
+    """End the run with a table of mismatch with and without each replay."""
+
+
+class CheckpointConfig(Section):
+    """What is kept. The last step, and a step that a signal or a failed check ends, is always saved."""
+
+    every: int = Field(50, ge=1)
+    """Steps between checkpoints."""
+    keep: int = Field(2, ge=1)
+    """How many of the newest stay on disk."""
+    rollouts_every: int = Field(0, ge=0)
+    """Steps between saving a step's rollouts, for `replay doctor`. 0: never."""
+
+
+class WandbConfig(Section):
+    """Weights & Biases. metrics.jsonl is written either way."""
+
+    mode: Literal["auto", "offline", "disabled"] = "auto"
+    """auto follows WANDB_MODE, and logs offline when there is no login."""
+    project: str = "replay-rl"
+    """Created if need be."""
+    entity: str | None = None
+    """A user or a team. Unset: the login's default."""
+    name: str | None = None
+    """Of the run. Unset: that of the output folder."""
+
+
+class Config(Section):
+    """The run as a whole."""
+
+    output_dir: Path | None = None
+    """Must be new or empty unless resuming. Unset: a new folder under runs/."""
+    resume: bool = False
+    """Continue from the newest checkpoint in output_dir, or start there if it has none."""
+    steps: int = Field(100, ge=1)
+    """Rollout batches to train on. Also the last policy version."""
+    seed: int = Field(0, ge=0)
+    """Decides data order, samples and new weights."""
+    cpu_threads: Annotated[int, Field(ge=1)] | Literal["all"] | None = None
+    """Torch's threads in each process; `all` shares out the cores. Unset: the launcher's choice, usually 1."""
+    model: ModelConfig = Field(default_factory=ModelConfig)
+    data: DataConfig = Field(default_factory=DataConfig)
+    rollout: RolloutConfig = Field(default_factory=RolloutConfig)
+    sampler: SamplerConfig = Field(default_factory=SamplerConfig)
+    reward: RewardConfig = Field(default_factory=RewardConfig)
+    replay: ReplayConfig = Field(default_factory=ReplayConfig)
+    loss: LossConfig = Field(default_factory=LossConfig)
+    batch: BatchConfig = Field(default_factory=BatchConfig)
+    optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)
+    evaluation: EvaluationConfig = Field(default_factory=EvaluationConfig)
+    check: CheckConfig = Field(default_factory=CheckConfig)
+    checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
+    wandb: WandbConfig = Field(default_factory=WandbConfig)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        data, rollout = self.data, self.rollout
+        if self.resume and self.output_dir is None:
+            raise ValueError("resume=true needs the output_dir of the run to continue")
+        if data.rollouts and data.prompts:
+            raise ValueError("set data.rollouts or data.prompts, not both")
+        if self.model.name is None and (data.rollouts or data.prompts):
+            raise ValueError("set model.name: the quick start's model knows only its own task")
+        if self.model.name is not None and not (data.rollouts or data.prompts):
+            raise ValueError("set data.prompts to sample, or data.rollouts to train on recorded rollouts")
+        if data.rollouts and (self.evaluation.prompts or rollout.environment or rollout.resample_rounds):
+            raise ValueError(
+                "evaluation.prompts, rollout.environment and rollout.resample_rounds need a sampler, "
+                "and data.rollouts has none"
+            )
+        if self.batch.minibatches > rollout.groups:
+            raise ValueError(f"batch.minibatches cannot exceed rollout.groups, which is {rollout.groups}")
+        return self

@@ -1,0 +1,162 @@
+"""The training loop: take rollouts, plan the updates, learn, evaluate, log, save.
+
+A source hides where rollouts come from. A live one pushes the weights and checks the sampler before it samples.
+"""
+
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from accelerate.utils import set_seed
+
+from replay.errors import ReplayError, warn_once
+from replay.metrics import Metrics
+from trainers import quickstart, ranks
+from trainers.agreement import measure
+from trainers.checkpoints import Checkpoints, Progress
+from trainers.config.schema import Config
+from trainers.console import counting, say, say_replay_table, say_step
+from trainers.launch import accelerated
+from trainers.learner import Learner
+from trainers.objective import Objective, build_objective
+from trainers.planning import plan_updates
+from trainers.policy import Policy
+from trainers.run_folder import claim_folder, keep_samples
+from trainers.samplers import derive_seed
+from trainers.signals import StopRequest
+from trainers.sources.base import Rollouts, Source
+from trainers.sources.online import OnlineSource
+from trainers.sources.recorded import RecordedSource
+from trainers.tracking import Tracker
+
+_MOST_EMPTY_STEPS = 3
+
+
+@dataclass(frozen=True)
+class Result:
+    """`signal` is the number of the one that ended the run early, or 0."""
+
+    output_dir: Path
+    step: int
+    signal: int = 0
+
+
+@dataclass
+class _Run:
+    config: Config
+    folder: Path
+    objective: Objective
+    policy: Policy
+    source: Source
+    tracker: Tracker
+    checkpoints: Checkpoints
+    progress: Progress
+
+
+def train(config: Config) -> Result:
+    """Run `config` to its last step, or until a signal. Call it on every rank."""
+    with _set_up(config) as run, StopRequest() as stop:
+        config, start, signal = run.config, run.progress.step, 0
+        learner = Learner(config, run.objective, run.policy, run.tracker.observe)
+        last_useful_step = start - _MOST_EMPTY_STEPS
+        if start == 0 and (baseline := run.source.evaluate(0)):
+            say_step(0, config.steps, run.tracker.log(0, baseline))
+
+        with counting("Training", start, config.steps) as steps:
+            for step in steps:
+                set_seed(derive_seed(config.seed, "step", step, ranks.rank()) % 2**32)
+                began = time.perf_counter()
+                with _saving_on_error(run):
+                    rollouts = run.source.take(step)
+                    sampled = time.perf_counter()
+                    updates, metrics = plan_updates(rollouts.groups, config, run.objective, run.policy.device)
+                    last_useful_step = step if updates else last_useful_step
+                    _check_not_starved(empty_steps=step - last_useful_step)
+                    _keep_rollouts(run, rollouts, step)
+
+                metrics += rollouts.metrics + learner.learn(updates, step)
+                metrics += Metrics.max("time/rollouts", sampled - began)
+                metrics += Metrics.max("time/step", time.perf_counter() - began)
+                position = run.progress.position + config.rollout.groups
+                run.progress = replace(run.progress, step=step + 1, position=position)
+
+                with _saving_on_error(run):
+                    try:
+                        metrics += run.source.evaluate(step + 1)
+                    finally:
+                        say_step(step + 1, config.steps, run.tracker.log(step + 1, metrics))
+                if (step + 1) % config.checkpoint.every == 0:
+                    run.checkpoints.save(run.policy, run.progress)
+                if signal := stop.agreed():
+                    break
+
+        run.checkpoints.export(run.checkpoints.save(run.policy, run.progress))
+        say(f"The model of step {run.progress.step} is in {run.folder / 'model'}")
+        if run.progress.step < config.steps:
+            say(f"To continue: --config {run.folder / 'config.yaml'} resume=true")
+        elif config.check.summary:
+            _compare_replays(run)
+        return Result(run.folder, run.progress.step, signal)
+
+
+@contextmanager
+def _set_up(config: Config) -> Iterator[_Run]:
+    """Whatever is wrong with the settings, the model or the data is raised here, before any weight changes."""
+    objective = build_objective(config)
+    with accelerated(config) as accelerator, claim_folder(config) as folder:
+        checkpoints = Checkpoints(folder, config.checkpoint.keep)
+        checkpoint, start = ranks.on_every_rank(checkpoints.latest)
+        say(f"Resuming {folder} after step {start.step}" if checkpoint else f"Writing to {folder}")
+        if config.model.name is None:
+            config = quickstart.prepare(config, folder, reuse=checkpoint is not None)
+        set_seed(derive_seed(config.seed, "weights") % 2**32)
+        policy = Policy(config, accelerator, checkpoint, with_reference=objective.recipe.needs_ref_logprobs)
+        kind = RecordedSource if config.data.rollouts else OnlineSource
+        with (
+            closing(kind(config, policy, folder, start.step, start.position)) as source,
+            closing(Tracker(config, accelerator, folder, start, policy.tokenizer)) as tracker,
+        ):
+            progress = replace(start, wandb_id=tracker.wandb_id)
+            yield _Run(config, folder, objective, policy, source, tracker, checkpoints, progress)
+
+
+@contextmanager
+def _saving_on_error(run: _Run) -> Iterator[None]:
+    """For errors that all ranks raise together between two steps, such as a lost server or a failed check."""
+    try:
+        yield
+    except ReplayError as error:
+        if run.progress.step == 0:
+            raise
+        saved = run.checkpoints.save(run.policy, run.progress)
+        raise ReplayError(f"{error}\nThe run is saved in {saved}, and resume=true continues it.") from None
+
+
+def _check_not_starved(empty_steps: int) -> None:
+    """Stops at once if a process's first step is empty, since that is a mistake in the set-up."""
+    advice = "Every sample was lost, dropped by a reward or an environment, or masked by rollout.mask_truncated."
+    if empty_steps >= _MOST_EMPTY_STEPS:
+        raise ReplayError(f"There is nothing to learn from. {advice}")
+    if empty_steps:
+        warn_once(f"A step made no update. {advice}")
+
+
+def _keep_rollouts(run: _Run, rollouts: Rollouts, step: int) -> None:
+    every = run.config.checkpoint.rollouts_every
+    if every and step % every == 0:
+        folder = run.folder / "rollouts" / f"step-{step + 1:06d}"
+        samples = [replace(each, group=f"{step + 1}/{n}") for n, group in rollouts.groups.items() for each in group]
+        keep_samples(samples, folder)
+
+
+def _compare_replays(run: _Run) -> None:
+    samples, budget = run.source.peek(run.progress.step), run.config.batch.micro_tokens
+    switches = {"nothing": (False, False), "support": (False, True), "routes": (True, False), "both": (True, True)}
+    say_replay_table(
+        {
+            label: measure(run.policy, samples, budget, routes=routes, support=support, rebuild_support=support)
+            for label, (routes, support) in switches.items()
+        }
+    )

@@ -1,0 +1,161 @@
+"""The model that trains, with its optimiser and its reference, as accelerate prepared them."""
+
+import math
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.utils import fsdp2_prepare_model
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+
+import replay
+from replay.errors import ReplayError
+from replay.precision import emulated_half_matmuls
+from replay.rollouts import Batch
+from replay.scoring import Scores
+from replay.scoring.model import language_model
+from trainers.config.schema import Config, OptimizerConfig
+from trainers.loading import compute_dtype, load_model, load_tokenizer, load_trainable
+from trainers.tensor_files import gathered, placed_like, read_tensors, write_tensors
+
+
+class Policy:
+    """
+    Args:
+        checkpoint: a folder that `save` wrote, to continue from.
+    """
+
+    def __init__(self, config: Config, accelerator: Accelerator, checkpoint: Path | None, with_reference: bool) -> None:
+        self._config = config
+        self._accelerator = accelerator
+        self.device: torch.device = accelerator.device
+        self._dtype = compute_dtype(config.model, self.device)
+        self._unwrapped = load_trainable(config.model, self._dtype, checkpoint and checkpoint / "model")
+        self.tokenizer = load_tokenizer(config.model)
+        trained = {name: each for name, each in self._unwrapped.named_parameters() if each.requires_grad}
+        optimizer = _build_optimizer(list(trained.values()), config.optimizer, self.device)
+        self.model, self._optimizer = accelerator.prepare(self._unwrapped, optimizer)
+        # Sharding replaces the parameters, and keeps their order in the optimiser.
+        self._parameters = dict(zip(trained, self._optimizer.param_groups[0]["params"], strict=True))
+        self._reference = self._load_reference() if with_reference else None
+        if checkpoint is not None:
+            self._load_optimizer(checkpoint / "optimizer")
+
+    def arithmetic(self) -> AbstractContextManager[Any]:
+        """The context for forward and backward passes."""
+        return emulated_half_matmuls(self.device) if self._dtype == torch.bfloat16 else nullcontext()
+
+    def score(self, batch: Batch, **options: Any) -> Scores:
+        """`replay.score` with the run's settings, unless `options` say otherwise."""
+        return replay.score(self.model, batch, **self._score_options() | options)
+
+    @torch.no_grad()
+    def reference_logprobs(self, batch: Batch) -> Tensor:
+        """Over the same support, but by the reference's own routes."""
+        options = self._score_options() | {"routes": False}
+        if self._reference is not None:
+            return replay.score(self._reference, batch, **options).logprobs
+        with self._unwrapped.disable_adapter():
+            return replay.score(self.model, batch, **options).logprobs
+
+    def accumulating(self, is_last: bool) -> AbstractContextManager[Any]:
+        """DDP reduces once, on an update's last micro-batch. FSDP would have to keep whole gradients for that."""
+        return nullcontext() if is_last or self._accelerator.is_fsdp2 else self._accelerator.no_sync(self.model)
+
+    def backward(self, loss: Tensor) -> None:
+        """`loss` is already a share of the whole update, so accelerate's own division is undone."""
+        self._accelerator.backward(loss * self._accelerator.gradient_accumulation_steps)
+
+    def apply_gradient(self, step: int) -> float:
+        """Clip and update, and return the norm before clipping. If that is not finite, nothing changes.
+
+        The norm is of the reduced gradient, so all ranks decide alike.
+        """
+        limit = self._config.optimizer.max_grad_norm or math.inf
+        clipped = self._accelerator.clip_grad_norm_(self._parameters.values(), limit)
+        norm = float(clipped.full_tensor() if isinstance(clipped, DTensor) else clipped)
+        if math.isfinite(norm):
+            self._optimizer.param_groups[0]["lr"] = learning_rate(self._config.optimizer, step, self._config.steps)
+            self._optimizer.step()
+        self._optimizer.zero_grad()
+        return norm
+
+    def require_tokenizer(self) -> Any:
+        if self.tokenizer is None:
+            raise ReplayError(f"{self._config.model.name} has no tokenizer, and prompts and rewards need one.")
+        return self.tokenizer
+
+    def stop_tokens(self) -> list[int]:
+        listed = language_model(self.model).generation_config.eos_token_id
+        tokens = {*(listed if isinstance(listed, list) else [listed]), self.require_tokenizer().eos_token_id}
+        return sorted(tokens - {None})
+
+    def save(self, folder: Path) -> None:
+        """A collective. `folder/model` opens with `from_pretrained`; under LoRA it holds the adapters alone."""
+        for module in self.model.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()  # After a pass without gradient, it may still show its low-precision copies.
+        is_lora = self._config.model.lora.rank > 0
+        distinct: dict[int, tuple[str, Tensor]] = {}  # A tied weight is stored under its first name.
+        for name, tensor in self._unwrapped.state_dict(keep_vars=True).items():
+            if tensor.requires_grad or not is_lora:
+                distinct.setdefault(id(tensor), (name.replace("_orig_mod.", ""), tensor))
+        weights = dict(gathered(distinct.values()))
+        if self._accelerator.is_main_process:
+            options = {"save_embedding_layers": False} if is_lora else {}
+            self._unwrapped.save_pretrained(str(folder / "model"), state_dict=weights, **options)
+            if self.tokenizer is not None:
+                self.tokenizer.save_pretrained(folder / "model")
+            (folder / "optimizer").mkdir()
+        moments = {
+            f"{name}/{key}": value
+            for name, parameter in self._parameters.items()
+            for key, value in self._optimizer.state.get(parameter, {}).items()
+            if value is not None
+        }
+        write_tensors(moments, folder / "optimizer")
+
+    def _score_options(self) -> dict[str, Any]:
+        return self._config.replay.model_dump(exclude={"trainer_routes"})
+
+    def _load_optimizer(self, folder: Path) -> None:
+        numbers = {name: number for number, name in enumerate(self._parameters)}
+        state: dict[int, dict[str, Tensor]] = {}
+        for label, tensor in read_tensors(folder):
+            name, _, key = label.rpartition("/")
+            state.setdefault(numbers[name], {})[key] = placed_like(self._parameters[name], tensor)
+        self._optimizer.load_state_dict({**self._optimizer.state_dict(), "state": state})
+
+    def _load_reference(self) -> nn.Module | None:
+        """`None` where switching the adapters off gives the reference for free.
+
+        That switch also flips `requires_grad`, which FSDP reads only once, so a sharded run keeps a second model.
+        """
+        name, model, is_sharded = self._config.loss.reference, self._config.model, self._accelerator.is_fsdp2
+        if name is None and model.lora.rank and not is_sharded:
+            return None
+        reference = load_model(str(name or model.name), model, self._dtype).eval().requires_grad_(False)
+        return fsdp2_prepare_model(self._accelerator, reference) if is_sharded else reference.to(self.device)
+
+
+def learning_rate(config: OptimizerConfig, step: int, steps: int) -> float:
+    """For the updates of `step`, counted from 0. Neither the first nor the last is wasted on a rate of 0."""
+    if step < config.warmup_steps:
+        return config.lr * (step + 1) / config.warmup_steps
+    done = (step - config.warmup_steps) / (steps - config.warmup_steps)
+    return (
+        config.lr * {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[config.schedule]
+    )
+
+
+def _build_optimizer(
+    parameters: list[nn.Parameter], config: OptimizerConfig, device: torch.device
+) -> torch.optim.Optimizer:
+    if config.name == "sgd":
+        return torch.optim.SGD(parameters, config.lr, weight_decay=config.weight_decay)
+    fused = True if device.type == "cuda" else None
+    return torch.optim.AdamW(parameters, config.lr, config.betas, config.eps, config.weight_decay, fused=fused)

@@ -1,0 +1,1 @@
+"""Where a step's rollouts come from: a recording, or prompts, a sampler and rewards."""
