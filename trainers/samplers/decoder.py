@@ -43,6 +43,8 @@ class Decoder:
     def select(self, rows: Tensor) -> None:
         """Go on with these rows only. A row may be named more than once."""
         self._cache.reorder_cache(rows)
+        if hasattr(self._cache, "linear_cache"):  # MiniMax keeps recurrent states that its reorder_cache forgets
+            self._cache.linear_cache = [state[rows] if len(state) else state for state in self._cache.linear_cache]
         self._attention_mask = self._attention_mask[rows]
         self.logits = self.logits[rows]
 

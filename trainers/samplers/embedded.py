@@ -20,6 +20,9 @@ from trainers.samplers.draw import Draw, Penalties, draw
 from trainers.samplers.engine import EngineSampler, Lost
 from trainers.samplers.replica import Replica
 
+# Their cached steps go wrong after left padding, so only prompts of one length share a batch.
+_CANNOT_PAD = ("minimax",)
+
 
 class EmbeddedSampler(EngineSampler):
     """Decodes with transformers on a copy of the policy.
@@ -44,13 +47,14 @@ class EmbeddedSampler(EngineSampler):
 
     def _draw(self, requests: Sequence[Request]) -> list[Experience | Lost]:
         replica = self._replica
+        can_pad = self._model_config.model_type not in _CANNOT_PAD
         results: dict[int, Experience | Lost] = {}
         with (
             torch.no_grad(),
             torch.autocast(replica.device.type, enabled=False),
             record_routes(replica.model) if self._records_routes else nullcontext() as routing,
         ):
-            for batch in _batches(requests, self._config.embedded.batch_size):
+            for batch in _batches(requests, self._config.embedded.batch_size, pad=can_pad):
                 drawn = self._draw_batch([requests[index] for index in batch], routing)
                 results.update(zip(batch, drawn, strict=True))
         return [results[index] for index in range(len(requests))]
@@ -117,11 +121,11 @@ class EmbeddedSampler(EngineSampler):
         )
 
 
-def _batches(requests: Sequence[Request], size: int) -> Iterator[list[int]]:
+def _batches(requests: Sequence[Request], size: int, *, pad: bool) -> Iterator[list[int]]:
     """Indexes of requests with equal settings and like prompt lengths, equal prompts side by side."""
-    by_settings: dict[Sampling, list[int]] = defaultdict(list)
+    by_settings: dict[tuple[Sampling, int], list[int]] = defaultdict(list)
     for index, request in enumerate(requests):
-        by_settings[request.sampling].append(index)
+        by_settings[request.sampling, 0 if pad else len(request.prompt)].append(index)
     for indexes in by_settings.values():
         indexes.sort(key=lambda index: (len(requests[index].prompt), requests[index].prompt))
         yield from (indexes[start : start + size] for start in range(0, len(indexes), size))

@@ -42,7 +42,7 @@ class EngineSampler(Sampler):
         if self.version is None:
             raise ReplayError("The sampler has no weights yet. Call push(policy, version) before generate.")
         admitted = [self._admit(request) for request in requests]
-        drawn = iter(self._draw([request for request in admitted if isinstance(request, Request)]))
+        drawn = iter(self._draw([request for request in admitted if not isinstance(request, Lost)]))
         return [self._account(request if isinstance(request, Lost) else next(drawn)) for request in admitted]
 
     def take_metrics(self) -> Metrics:
