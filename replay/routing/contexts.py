@@ -106,9 +106,9 @@ class _DecoderForward(Override):
         tap_checkpoints(self.taps, stack)
         verify_on_first_use(self.taps, stack)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def run(self, *args: Any, **kwargs: Any) -> Any:
         if in_backward():
-            return self.__wrapped__(*args, **kwargs)
+            return self.original(*args, **kwargs)
         if not torch.compiler.is_compiling():
             tap_checkpoints(self.taps, self.stack)  # checkpointing may have been switched on inside the block
         inputs = _model_input(self.module, args, kwargs)
@@ -117,7 +117,7 @@ class _DecoderForward(Override):
         for tap, choice in zip(self.taps, choices, strict=True):
             tap.choice = choice
         try:
-            output = self.__wrapped__(*args, **kwargs)
+            output = self.original(*args, **kwargs)
         finally:
             for tap in self.taps:
                 tap.choice = None

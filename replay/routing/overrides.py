@@ -10,34 +10,46 @@ from torch import nn
 
 
 class Override:
-    """A callable that stands in for the attribute `name` of one module, inside `installed()`."""
+    """Stands in for the callable attribute `name` of one module, inside `installed()`. Subclasses define `run`."""
 
     def __init__(self, module: nn.Module, name: str = "forward") -> None:
         self.module = module
         self.name = name
-        # Under this name `inspect.signature` finds the original, which transformers relies on.
-        self.__wrapped__: Callable[..., Any] = getattr(module, name)
+        self.original: Callable[..., Any] = getattr(module, name)
+        # A checkpoint's second run may happen inside a later block, whose override must not run as well.
+        while type(earlier := override_behind(self.original)) is type(self):
+            self.original = earlier.original
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Callable[..., Any]:
-        return copy.deepcopy(self.__wrapped__, memo)
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        return self.original(*args, **kwargs)
 
-    def look_past_own_kind(self) -> None:
-        """Call the original, not an override of the same type that someone else has installed."""
-        while isinstance(self.__wrapped__, type(self)):
-            self.__wrapped__ = self.__wrapped__.__wrapped__
+    def call(self, *args: Any, **kwargs: Any) -> Any:
+        return self.run(*args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Override":
+        """A model that is copied inside a block gets an override that does nothing."""
+        inert = Override.__new__(Override)
+        inert.original = copy.deepcopy(self.original, memo)
+        return inert
 
     @contextmanager
     def installed(self) -> Iterator[None]:
         attributes = vars(self.module)
         previous = attributes.get(self.name)
-        attributes[self.name] = self
+        # torch.compile recompiles for every new callable object, but not for a new object's bound method.
+        attributes[self.name] = self.call
         try:
             yield
         finally:
-            if attributes.get(self.name) is self:  # anything else is the user's, set in the meantime
+            if override_behind(attributes.get(self.name)) is self:  # anything else is the user's, set meanwhile
                 del attributes[self.name]
                 if previous is not None:
                     attributes[self.name] = previous
+
+
+def override_behind(attribute: Any) -> Any:
+    owner = getattr(attribute, "__self__", None)
+    return owner if isinstance(owner, Override) else None
 
 
 def in_backward() -> bool:

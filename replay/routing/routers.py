@@ -49,10 +49,16 @@ class Routers:
         routes[:, moe] = (ids[:, moe] if has_every_layer else ids).to(torch.int16)
         if not len(ids):
             return routes
-        self._blank_uncaptured_layers(routes, origin)
+        uncaptured = self._uncaptured_layers(routes, origin)
+        routes[:, uncaptured] = -1
         if has_every_layer:
             self._check_dense_layers(ids, routes, origin)
         self._check_rows(routes, origin)
+        if unexpected := [layer for layer in uncaptured if layer not in self.hash_layers]:
+            warn_once(
+                f"The engine left the routes of layers {unexpected} at zero. Those routers keep their own choice, "
+                "which lowers routing/replayed_share."
+            )
         return routes
 
     def _check_shape(self, ids: Tensor, origin: str) -> None:
@@ -83,25 +89,17 @@ class Routers:
                 "experts for load balancing must report their logical ids."
             )
 
-    def _blank_uncaptured_layers(self, routes: Tensor, origin: str) -> None:
+    def _uncaptured_layers(self, routes: Tensor, origin: str) -> list[int]:
         """With K = 1 a layer of zeros may be real, so it is kept."""
         if self.top_k == 1:
-            return
+            return []
         highest = routes.amax(dim=0).amax(dim=-1)
-        zero_filled = (highest == 0).nonzero().flatten().tolist()
-        if not zero_filled:
-            return
         if highest.max() == 0:
             raise ReplayError(
                 f"{origin}: the routes are all zeros, so the engine captured none. Check that it supports route "
                 "capture for this model and MoE kernel, or pass routes=False."
             )
-        routes[:, zero_filled] = -1
-        if unexpected := [layer for layer in zero_filled if layer not in self.hash_layers]:
-            warn_once(
-                f"The engine left the routes of layers {unexpected} at zero. Those routers keep their own choice, "
-                "which lowers routing/replayed_share."
-            )
+        return (highest == 0).nonzero().flatten().tolist()
 
     def _check_dense_layers(self, ids: Tensor, routes: Tensor, origin: str) -> None:
         dense = [layer for layer in range(self.num_layers) if layer not in self.moe_layers]

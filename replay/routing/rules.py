@@ -38,6 +38,6 @@ def token_hash(router: Any, choose: Choose, hidden_states: Tensor, input_ids: Te
     """DeepSeek-V4's first layers look their experts up by token id, and learn only the weights."""
     logits, _, looked_up = type(router).forward(router, hidden_states, input_ids)
     scores = router.score_fn(logits)
-    ids = choose(scores, own=looked_up)
+    ids = choose(scores, own=looked_up, affinities=scores)
     weights = scores.gather(1, ids)
     return logits, weights / (weights.sum(dim=-1, keepdim=True) + 1e-20) * router.routed_scaling_factor, ids

@@ -99,6 +99,7 @@ class RoutingRun:
                 (weights * trace.replayed.any(dim=1, keepdim=True)).sum(),
             )
             + Metrics.mean("routing/entropy", entropy.sum(), choices)
+            + Metrics.table("routing/expert_counts", self._expert_counts(weights))
         )
 
     def load_balancing_loss(self, weights: Tensor | None = None, positions: Tensor | None = None) -> Tensor:
@@ -137,6 +138,13 @@ class RoutingRun:
         if self._latest is None:
             raise ReplayError("No forward pass of this model has finished inside the `with` block, so no router ran.")
         return self._latest
+
+    def _expert_counts(self, weights: Tensor) -> Tensor:
+        """`[L, E]` from `weights [N, 1]`. `bincount` would wait for the device."""
+        ids = self._trace.used.transpose(0, 1)
+        counts = weights.new_zeros(len(ids), self._routers.num_experts)
+        counts.scatter_add_(1, ids.flatten(1).long(), weights.expand(ids.shape[1:]).flatten().expand(len(ids), -1))
+        return self._on_all_layers(counts[None], 0)[0]
 
     def _per_position(self, weights: Tensor | None, shape: Sequence[int] | None = None) -> Tensor:
         shape = tuple(shape or self._trace.shape)

@@ -11,7 +11,7 @@ from replay.errors import ReplayError
 from replay.routing.choice import Choice, InterceptTopK
 from replay.routing.discovery import Site
 from replay.routing.families import UnsupportedRouter
-from replay.routing.overrides import Override, in_backward, in_checkpoint
+from replay.routing.overrides import Override, in_backward, in_checkpoint, override_behind
 
 # Where transformers' layers and torch's checkpoint_wrapper keep their checkpoint function.
 _CHECKPOINT_FUNCTIONS = ("_gradient_checkpointing_func", "checkpoint_fn")
@@ -41,28 +41,27 @@ def tap_checkpoints(taps: Sequence[Tap], stack: ExitStack) -> None:
                 if name in vars(module):
                     below.setdefault((module, name), []).append(tap)
     for (module, name), inner_taps in below.items():
-        if getattr(vars(module)[name], "taps", None) != inner_taps:
+        if getattr(override_behind(vars(module)[name]), "taps", None) != inner_taps:
             stack.enter_context(_Checkpoint(module, name, inner_taps).installed())
 
 
 class _RouterForward(Override):
     def __init__(self, module: nn.Module, tap: Tap) -> None:
         super().__init__(module)
-        self.look_past_own_kind()
         self.tap = tap
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def run(self, *args: Any, **kwargs: Any) -> Any:
         site, choice = self.tap.site, self.tap.choice
         if choice is None:
             if in_backward():  # of an ordinary forward pass, which has nothing to do with the open context
-                return self.__wrapped__(*args, **kwargs)
+                return self.original(*args, **kwargs)
             raise ReplayError(f"{site.name} was called on its own. Routes apply to a forward pass of the whole model.")
         _check_call(site, choice)
         if site.rule is not None:
             output = site.rule(self.module, choice.choose, *args, **kwargs)
         else:
             with InterceptTopK(choice, site.num_experts):
-                output = self.__wrapped__(*args, **kwargs)
+                output = self.original(*args, **kwargs)
         _check_result(site, choice)
         return output
 
@@ -99,15 +98,14 @@ class _Checkpoint(Override):
 
     def __init__(self, module: nn.Module, name: str, taps: list[Tap]) -> None:
         super().__init__(module, name)
-        self.look_past_own_kind()
         self.taps = taps
 
-    def __call__(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         waiting = [(tap.site, tap.choice) for tap in self.taps if tap.choice is not None and tap.choice.own is None]
         for _, choice in waiting:
             choice.checkpoint_safe = True
         region = _Region(function, waiting)
-        return region.unpack(self.__wrapped__(region.run, *args, **kwargs))
+        return region.unpack(self.original(region.run, *args, **kwargs))
 
 
 class _Region:

@@ -43,16 +43,16 @@ class _VerifiedForward(Override):
         self.tap = tap
         self.pending = True
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def run(self, *args: Any, **kwargs: Any) -> Any:
         if self.pending and self.tap.choice is not None:
             self._verify(args, kwargs)
-        return self.__wrapped__(*args, **kwargs)
+        return self.original(*args, **kwargs)
 
     @torch._disable_dynamo
     def _verify(self, args: Any, kwargs: Any) -> None:
         def call() -> Any:
             scaled = tree_map_only(Tensor, _scaled_copy, (args, kwargs))
-            return self.__wrapped__(*scaled[0], **scaled[1])
+            return self.original(*scaled[0], **scaled[1])
 
         if fault := _Probe(self.module, self.tap, call).fault():
             raise UnsupportedRouter(

@@ -1,0 +1,171 @@
+"""What "works" means for a family's routers."""
+
+import re
+from contextlib import ExitStack, contextmanager
+
+import pytest
+import torch
+
+from replay.routing import UnsupportedRouter, families, find_routers, force_routes, record_routes
+from replay.routing.discovery import locate
+from tests.families.catalog import FAMILIES, MULTIMODAL_CONFIGS, REFUSED, build, shared
+from tests.models import MOE_CONFIGS
+from tests.routing.helpers import assert_identical, logits_of, loss_of, random_routes, random_tokens, take_gradients
+
+TOKENS = random_tokens()
+every_family = pytest.mark.parametrize("name", sorted(FAMILIES))
+
+
+def test_the_catalog_is_complete():
+    assert sorted([*FAMILIES, *REFUSED]) == sorted([*MOE_CONFIGS, *MULTIMODAL_CONFIGS])
+    assert len(FAMILIES) >= 76
+
+
+def test_exactly_the_routers_tested_here_skip_the_check_on_first_use():
+    assert {site.router_class.__module__ for name in FAMILIES for site in locate(shared(name)).sites} == families.TESTED
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_refusal_names_the_family(name):
+    with pytest.raises(UnsupportedRouter, match=name.removesuffix("_text")):
+        record_routes(build(name))
+
+
+def logits_and_gradients(model):
+    logits = logits_of(model, TOKENS)
+    logits.float().square().mean().backward()
+    return logits, take_gradients(model)
+
+
+@every_family
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.slow)], ids=str)
+def test_own_routes_change_no_bit(name, dtype):
+    model = shared(name) if dtype == torch.float32 else build(name, dtype)
+    if dtype != torch.float32:
+        restore_fp32_modules(model)
+    stock = logits_and_gradients(model)
+    with record_routes(model) as recording, torch.no_grad():
+        logits_of(model, TOKENS)
+    with force_routes(model, recording.routes) as run:
+        assert_identical(logits_and_gradients(model), stock)
+    assert not run.disagreement.any()
+
+
+def restore_fp32_modules(model):
+    """`from_pretrained` keeps some weights in fp32, and their modules count on it."""
+    patterns = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    for key, tensor in model.state_dict(keep_vars=True).items():
+        if tensor.is_floating_point() and any(re.search(pattern, key) for pattern in patterns):
+            tensor.data = tensor.data.float()
+
+
+@every_family
+def test_foreign_routes_reach_the_experts_with_the_familys_weights(name):
+    model = shared(name)
+    routes = random_routes(model, TOKENS)
+    with watching(model) as calls, force_routes(model, routes) as run:
+        loss = loss_of(model, TOKENS)
+
+    assert_identical(run.routes, routes)
+    assert tuple(calls) == find_routers(model).moe_layers
+    for layer, call in calls.items():
+        router, ids = call["router"], routes[:, :, layer].flatten(0, 1).long()
+        received = weights_received(name, call, find_routers(model).num_experts)
+        weights = FAMILIES[name].gating.weights(router, router_logits(name, call).double(), ids)
+        expected = torch.zeros_like(received, dtype=torch.float64).scatter(1, ids, weights)
+        torch.testing.assert_close(received.double(), expected, rtol=1e-4, atol=1e-6)
+
+        matrix = next(parameter for parameter in router.parameters() if parameter.ndim == 2)
+        direction = torch.randn_like(received)
+        actual, wanted, from_loss = (
+            torch.autograd.grad(value, matrix, retain_graph=True)[0]
+            for value in ((received * direction).sum(), (expected * direction).sum(), loss)
+        )
+        torch.testing.assert_close(actual, wanted, rtol=1e-3, atol=1e-4)
+        assert from_loss.abs().max() > 0
+
+
+@contextmanager
+def watching(model):
+    """Hooks on each layer's router and experts, found by name and without the code under test."""
+    calls = {}
+    with ExitStack() as stack:
+        for path, router in model.named_modules():
+            match = re.fullmatch(r"(.*\.(\d+)(\.[\w.]+)?)\.(gate|router)", path)
+            if not match or re.search(r"router\.|attention|attn|vision", path) or not list(router.parameters()):
+                continue
+            block = model.get_submodule(match[1])
+            if not hasattr(block, "experts") and not hasattr(block, "input_linear"):
+                continue
+            call = calls[int(match[2])] = {"router": router}
+            hooks = [router.register_forward_hook(lambda _, args, out, c=call: c.update(input=args[0], output=out))]
+            if hasattr(block, "experts"):
+                hooks.append(block.experts.register_forward_pre_hook(lambda _, args, c=call: c.update(experts=args)))
+            for hook in hooks:
+                stack.enter_context(hook)
+        yield calls
+
+
+def router_logits(name, call):
+    output = call["output"]
+    if name == "inkling_text":  # returns no logits for its shared experts
+        return call["input"].flatten(0, -2) @ call["router"].weight.T
+    if name == "gemma4_text":
+        return output[0].log()
+    return output if name == "dbrx" else output[{"llama4_text": 1, "jetmoe": 4}.get(name, 0)]
+
+
+def weights_received(name, call, num_experts):
+    """`[N, E]`: the weight with which each expert gets each token."""
+    dense = torch.zeros(TOKENS.numel(), num_experts)
+    if name == "llama4_text":  # every expert gets every token, times its weight
+        hidden = call["input"]
+        scaled = call["experts"][0].view(num_experts, *hidden.shape)
+        return ((scaled * hidden).sum(dim=-1) / hidden.square().sum(dim=-1)).T
+    if name == "jetmoe":  # hands over the assignments sorted by expert
+        _, tokens, weights, counts, _ = call["output"]
+        return dense.index_put((tokens, torch.arange(num_experts).repeat_interleave(torch.tensor(counts))), weights)
+    _, ids, weights = call["experts"]
+    dense = dense.scatter_add(1, ids, weights.float())
+    if name == "longcat_flash":  # the block applies its identity experts itself
+        _, weights, ids = call["output"]
+        dense = dense.scatter_add(1, ids, weights * (ids >= call["router"].num_experts))
+    return dense
+
+
+@pytest.mark.slow
+@every_family
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_keeps_the_gradients(name, reentrant):
+    model = build(name).train()
+    if not model.supports_gradient_checkpointing or (name, reentrant) in BROKEN_CHECKPOINTING:
+        pytest.skip("the stock model cannot be checkpointed in this way")
+
+    def gradients():
+        torch.manual_seed(0)
+        losses = []
+        for seed in (1, 2):
+            with force_routes(model, random_routes(model, TOKENS, seed)):
+                losses.append(loss_of(model, TOKENS))
+        sum(losses).backward()
+        return take_gradients(model)
+
+    expected = gradients()
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    torch.testing.assert_close(gradients(), expected)
+
+
+BROKEN_CHECKPOINTING = set()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", sorted(FAMILIES.keys() - {"jetmoe", "llama4_text", "zaya"}))
+def test_a_family_of_the_usual_pattern_would_pass_as_a_stranger(name, monkeypatch):
+    model = build(name)
+    routes = random_routes(model, TOKENS)
+    with force_routes(model, routes):
+        expected = logits_and_gradients(model)
+    if not any(site.rule for site in locate(model).sites):
+        monkeypatch.setattr(families, "TESTED", frozenset())
+    with force_routes(model, routes):
+        assert_identical(logits_and_gradients(model), expected)
