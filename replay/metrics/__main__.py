@@ -25,6 +25,7 @@ assert metrics.reduce() == {"my/length": 12.5}  # over all ranks
 |---|---|
 | `a + b`, `sum(many)` | Merges. Launches no kernel and waits for no device. |
 | `metrics[key]`, `dict(metrics)` | This rank's values. Waits for the device. |
+| `metrics.cpu()` | The same, merged on the host. Keeps a sum over thousands of micro-batches small. |
 | `metrics.reduce(group=None)` | A dict of floats over all ranks. Every rank must call it, and gets all keys. |
 | `reduced.histograms`, `reduced.tables` | The counts behind quantiles and expert load. |
 | `Metrics.mean`, `.means`, `.sum`, `.max`, `.min`, `.ess` | Your own keys, from tensors or numbers. |

@@ -69,6 +69,10 @@ class Metrics(Mapping[str, float]):
         """Counts [rows, columns], added cell by cell. Registry entries with this `source` are read from the sum."""
         return _single(key, "table", *counts.unbind())
 
+    def cpu(self) -> "Metrics":
+        """The same, merged and held on the host. Call it now and then when adding up thousands of micro-batches."""
+        return Metrics(tuple((key, reduction, tuple(parts)) for key, reduction, parts in merge(to_host(self._records))))
+
     def reduce(self, group: "ProcessGroup | None" = None) -> Reduced:
         """Plain floats over all ranks. Every rank must call it; they need not hold the same keys.
 

@@ -26,6 +26,7 @@ def test_each_reduction_merges_exactly():
     merged = sum([of([1.0]), of([2.0, 3.0, 10.0])])
     expected = {"mean": 4, "sum": 16, "max": 10, "min": 1, "ess": 16 / 28.5}
     assert merged.reduce() == dict(merged) == expected | {"layer_00": 1.5, "layer_01": 3, "layer_02": 10}
+    assert (of([1.0]).cpu() + of([2.0, 3.0, 10.0])).cpu().reduce() == merged.reduce()
     assert json.loads(json.dumps(merged.reduce())) == merged.reduce()
 
 

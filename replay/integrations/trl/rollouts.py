@@ -1,0 +1,126 @@
+"""Get experiences from a sampler or a rollout function, and show them to TRL in its own form."""
+
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from replay.errors import ReplayError
+from replay.rollouts import Experience, Sampling
+
+_TRL_KEYS = ("prompt_ids", "completion_ids", "logprobs")
+_RECORDED_KEYS = ("routed_experts", "support", "sampling", "logprob_kind", "weight_versions")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """What a sampler's `generate` reads."""
+
+    prompt: Sequence[int]
+    sampling: Sampling
+    max_new_tokens: int
+    seed: int
+    routes_from: int = 0
+
+
+class Rollouts:
+    """TRL's `rollout_func`. It keeps what TRL's batches have no place for.
+
+    Attributes:
+        experiences: Those of the last call, one per prompt.
+        lost: Which of them stand in for a sample that the source did not deliver.
+    """
+
+    def __init__(self, rollout_func: Callable[..., Any] | None, sampler: Any) -> None:
+        if (rollout_func is None) == (sampler is None):
+            raise ReplayError(
+                "Pass either sampler or rollout_func. TRL's own generation records no routes, so it is not used."
+            )
+        self.sampler = sampler
+        self.experiences: list[Experience] = []
+        self.lost: list[bool] = []
+        self._rollout_func = rollout_func
+
+    def __call__(self, prompts: list[Any], trainer: Any) -> dict[str, Any]:
+        extra: dict[str, Any] = {}
+        results = self._sample(prompts, trainer) if self._rollout_func is None else self._rollout_func(prompts, trainer)
+        if isinstance(results, Mapping):
+            extra = {key: value for key, value in results.items() if key not in _RECORDED_KEYS}
+            results = _from_columns(results, len(prompts), trainer.args)
+        _check_results(results, len(prompts))
+        self.lost = [result is None or not result.completion_length for result in results]
+        filler = _filler(trainer.eos_token_ids[0])
+        self.experiences = [filler if lost else result for result, lost in zip(results, self.lost, strict=True)]
+        return extra | {
+            "prompt_ids": [each.tokens[: each.prompt_length].tolist() for each in self.experiences],
+            "completion_ids": [each.tokens[each.prompt_length :].tolist() for each in self.experiences],
+            "logprobs": [each.logprobs.tolist() for each in self.experiences],
+            "env_mask": [each.action_mask.long().tolist() for each in self.experiences],
+        }
+
+    def _sample(self, prompts: list[Any], trainer: Any) -> list[Experience | None]:
+        args, step = trainer.args, trainer.state.global_step
+        if args.max_completion_length is None or args.generation_kwargs:
+            raise ReplayError("With a sampler, set max_completion_length and leave generation_kwargs unset.")
+        prompt_ids, images, _ = trainer._tokenize_prompts(prompts)
+        if images is not None:
+            raise ReplayError("Samplers take text only. For images, return experiences from a rollout_func.")
+        if self.sampler.version != step:
+            self.sampler.push(trainer.model, step)
+        # Seeds that depend on nothing but the place in the run give a resumed run the same samples.
+        place = args.seed, trainer._step, trainer.model.training, trainer.accelerator.process_index
+        settings = {"sampling": _sampling(args), "max_new_tokens": args.max_completion_length}
+        return self.sampler.generate(
+            [Request(prompt=ids, seed=_seed(*place, index), **settings) for index, ids in enumerate(prompt_ids)]
+        )
+
+
+def _sampling(args: Any) -> Sampling:
+    return Sampling(
+        args.temperature, args.top_k, args.top_p, min_p=args.min_p or 0.0, repetition_penalty=args.repetition_penalty
+    )
+
+
+def _seed(*parts: int) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())
+
+
+def _filler(token: int) -> Experience:
+    """Keeps TRL's groups whole. It carries no loss."""
+    return Experience(
+        tokens=[token, token], prompt_length=1, logprobs=[0.0], action_mask=[False], sampling=Sampling(1.0)
+    )
+
+
+def _from_columns(columns: Mapping[str, Any], size: int, args: Any) -> list[Experience]:
+    for key in (*_TRL_KEYS, *(key for key in (*_RECORDED_KEYS, "env_mask") if key in columns)):
+        column = columns.get(key)
+        if not isinstance(column, Sequence) or isinstance(column, str) or len(column) != size:
+            raise ReplayError(f"rollout_func must return {key!r} as a list with one entry for each of {size} prompts.")
+    experiences = []
+    for index in range(size):
+        prompt, completion, logprobs = (columns[key][index] for key in _TRL_KEYS)
+        recorded = {"sampling": _sampling(args)} | {
+            key: columns[key][index] for key in _RECORDED_KEYS if key in columns
+        }
+        experiences.append(
+            Experience(
+                tokens=[*prompt, *completion],
+                prompt_length=len(prompt),
+                logprobs=logprobs,
+                action_mask=columns["env_mask"][index] if "env_mask" in columns else None,
+                origin=f"rollout_func, sample {index}",
+                **recorded,
+            )
+        )
+    return experiences
+
+
+def _check_results(results: Any, size: int) -> None:
+    if not isinstance(results, Sequence) or not all(each is None or isinstance(each, Experience) for each in results):
+        raise ReplayError("rollout_func must return a flat list of replay.Experience, or TRL's dict of lists.")
+    if len(results) != size:
+        raise ReplayError(
+            f"Got {len(results)} rollouts for {size} prompts. TRL has already repeated each prompt num_generations "
+            "times, so return exactly one for each, or None for one that was lost."
+        )

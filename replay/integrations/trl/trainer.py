@@ -1,0 +1,221 @@
+"""`ReplayGRPOTrainer`. TRL keeps the data, rewards, advantages and loop; scoring and the loss are ours."""
+
+from collections import deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from trl import GRPOTrainer
+
+from replay.errors import ReplayError
+from replay.integrations.monitor import Monitor
+from replay.integrations.trl.rollouts import Rollouts
+from replay.integrations.trl.settings import reconcile
+from replay.losses import Recipe, Totals, correct, policy_loss, totals
+from replay.metrics import Metrics, describe
+from replay.rollouts import Batch, collate
+from replay.scoring import Scores, score
+
+_SCORE_OPTIONS = ("routes", "support", "layout", "rebuild_support")
+# TRL's names for what the dashboards show under ours.
+_SHARED_KEYS = {
+    "reward": "reward/mean",
+    "frac_reward_zero_std": "reward/equal_groups",
+    "completions/mean_length": "rollout/length",
+    "completions/clipped_ratio": "rollout/truncated",
+    "grad_norm": "train/grad_norm",
+    "learning_rate": "train/learning_rate",
+    "step_time": "time/step",
+    "eval_reward": "eval/reward",
+    "eval_completions/mean_length": "eval/length",
+}
+
+
+@dataclass
+class _MicroBatch:
+    batch: Batch
+    advantages: Tensor
+    old_logprobs: Tensor | None
+    ref_logprobs: Tensor | None
+    staleness: Tensor | None
+    totals: Totals | None = None
+
+
+class ReplayGRPOTrainer(GRPOTrainer):
+    """Takes everything that `GRPOTrainer` takes, and one source of rollouts.
+
+    Args:
+        recipe: The loss: a `replay.losses.Recipe`, or a preset's name.
+        sampler: One from `trainers.samplers`, or any object with their `version`, `push`, `generate` and
+            `take_metrics`. It samples with the `GRPOConfig`'s settings, and gets the weights whenever they changed.
+        rollout_func: `(prompts, trainer)` to one `Experience` per prompt, or to TRL's dict of lists, which may also
+            hold `routed_experts`, `support`, `sampling`, `logprob_kind` and `weight_versions`.
+        score_options: `routes`, `support`, `layout` or `rebuild_support`, for `replay.score`.
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        recipe: Recipe | str = "ppo",
+        sampler: Any = None,
+        rollout_func: Callable[..., Any] | None = None,
+        score_options: Mapping[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self._rollouts = Rollouts(rollout_func, sampler)
+        self._score_options = dict(score_options or {})
+        if unknown := sorted(self._score_options.keys() - _SCORE_OPTIONS):
+            raise ReplayError(f"score_options takes {', '.join(_SCORE_OPTIONS)}, not {', '.join(unknown)}.")
+        if kwargs.get("tools") or kwargs.get("environment_factory"):
+            raise ReplayError(
+                "TRL's tool loop generates without recording routes. Run the turns in rollout_func and return "
+                "replay.join(turns)."
+            )
+        super().__init__(*args, rollout_func=self._rollouts, **kwargs)
+        self.recipe = reconcile(recipe, self.args)
+        self.monitor = Monitor(tokenizer=self._tokenizer, output_dir=self.args.output_dir)
+        self._unlogged = {"train": Metrics(), "eval": Metrics()}
+        self._step_inputs: list[Any] = []
+        self._prepared: deque[_MicroBatch] = deque()
+        self._old_pass_is_next = False
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        with self.monitor:
+            return super().train(*args, **kwargs)
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        """Called once per optimiser step, with all of its micro-batches."""
+        self._step_inputs, items = super().get_batch_samples(*args, **kwargs)
+        self._prepared.clear()
+        self._unlogged["train"] = self._unlogged["train"].cpu()
+        return self._step_inputs, items
+
+    def _prepare_inputs(self, generation_batch: Any) -> _MicroBatch:
+        if not self.model.training:
+            return self._micro_batch(super()._prepare_inputs(generation_batch))
+        if not self._prepared:
+            self._prepare_step()
+        return self._prepared.popleft()
+
+    def _prepare_step(self) -> None:
+        """Denominators need the whole step up front. The weights stay put during it, so generating early is safe."""
+        for inputs in self._step_inputs:
+            self._prepared.append(self._micro_batch(super()._prepare_inputs(inputs)))
+            self._step += 1
+        self._step -= len(self._step_inputs)
+        step = totals([self._counted(micro) for micro in self._prepared])
+        for micro in self._prepared:
+            micro.totals = step
+
+    def _micro_batch(self, inputs: dict[str, Any]) -> _MicroBatch:
+        batch = collate(inputs["experiences"]).to(self.accelerator.device)
+        old, ref = (inputs.get(key) for key in ("old_per_token_logps", "ref_per_token_logps"))
+        width = batch.mask.shape[1]
+        # A user's engine may label its weights with anything, so versions are read only when they must be steps.
+        has_steps = self._rollouts.sampler is not None or self.recipe.needs_staleness
+        return _MicroBatch(
+            batch,
+            inputs["advantages"],
+            old_logprobs=None if old is None else _fit(old, width),
+            ref_logprobs=None if ref is None else _fit(ref, width),
+            staleness=batch.staleness(self.state.global_step) if has_steps else None,
+        )
+
+    @torch.no_grad()
+    def _counted(self, micro: _MicroBatch) -> Any:
+        if not self.recipe.needs_prepass:
+            return micro.batch.mask
+        return self._call(correct, micro, self._score(self.model, micro.batch).logprobs)
+
+    def _generate_and_score_completions(self, inputs: Any) -> dict[str, Any]:
+        reuse = self.args.steps_per_generation * self.num_iterations
+        self._old_pass_is_next = self.args.gradient_accumulation_steps % reuse != 0
+        output = super()._generate_and_score_completions(inputs)
+        if self._rollouts.sampler is not None:
+            self._record(self._rollouts.sampler.take_metrics())
+        # mask_truncated_completions empties whole rows. A list survives TRL's shuffling and splitting.
+        rows = zip(self._rollouts.experiences, output["completion_mask"].any(1).tolist(), strict=True)
+        output["experiences"] = [
+            each if kept else replace(each, action_mask=torch.zeros_like(each.action_mask)) for each, kept in rows
+        ]
+        return output
+
+    def _calculate_rewards(self, *args: Any, **kwargs: Any) -> Tensor:
+        """TRL leaves a NaN reward out of its group's baseline."""
+        rewards = super()._calculate_rewards(*args, **kwargs)
+        lost = self.accelerator.gather(torch.tensor(self._rollouts.lost, dtype=torch.int32, device=rewards.device))
+        return rewards.masked_fill(lost[:, None] > 0, torch.nan)
+
+    def _get_per_token_logps_and_entropies(
+        self, model: nn.Module, input_ids: Tensor, attention_mask: Tensor, width: int, batch_size: int, **_: Any
+    ) -> tuple[Tensor | None, None, None]:
+        """TRL calls this right after generating: for the old policy if a batch outlasts a step, then the reference."""
+        is_old, self._old_pass_is_next = self._old_pass_is_next, False
+        if is_old and not self.recipe.needs_old_logprobs:
+            return None, None, None
+        options = {} if is_old else {"routes": False}
+        batch = collate(self._rollouts.experiences)
+        parts = [batch[start : start + batch_size].to(input_ids.device) for start in range(0, len(batch), batch_size)]
+        return torch.cat([_fit(self._score(model, part, **options).logprobs, width) for part in parts]), None, None
+
+    def _compute_loss(self, model: nn.Module, micro: _MicroBatch) -> Tensor:
+        options = {"entropy_grad": self.recipe.needs_entropy, "load_balancing": self.aux_loss_enabled}
+        scores = self._score(model, micro.batch, **options)
+        extra = {"members": scores.members, "entropy": scores.entropy, "ref_logprobs": micro.ref_logprobs}
+        out = self._call(policy_loss, micro, scores.logprobs, totals=micro.totals, **extra)
+        self._record(scores.metrics + out.metrics)
+        if self._is_logged_step():
+            self.monitor.observe(micro.batch, scores)
+        if scores.load_balancing_loss is None:
+            return out.loss
+        balance = scores.load_balancing_loss
+        self._record(Metrics.mean("train/load_balancing_loss", balance.sum(), len(balance)))
+        micro_batches = len(self._step_inputs) if self.model.training else 1
+        return out.loss + self.router_aux_loss_coef * balance.mean() / micro_batches
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        """TRL's loggers get the keys that have a healthy range. The monitor gets all of them."""
+        mode = self._mode()
+        reduced, self._unlogged[mode] = self._unlogged[mode].reduce(), Metrics()
+        prefix = "eval_" if mode == "eval" else ""
+        logs.update({prefix + key: value for key, value in reduced.items() if _has_healthy_range(key)})
+        super().log(logs, start_time)
+        shared = {ours: logs[theirs] for theirs, ours in _SHARED_KEYS.items() if logs.get(theirs) is not None}
+        reduced.update(shared)
+        if reduced:
+            self.monitor.log(reduced if mode == "train" else shared, self.state.global_step)
+
+    def _score(self, model: nn.Module, batch: Batch, **options: Any) -> Scores:
+        with self.accelerator.autocast():
+            return score(model, batch, **self._score_options | options)
+
+    def _call(self, function: Callable[..., Any], micro: _MicroBatch, logprobs: Tensor, **options: Any) -> Any:
+        old_logprobs = micro.old_logprobs
+        if old_logprobs is None and self.recipe.needs_old_logprobs:
+            old_logprobs = logprobs.detach()
+        tensors = logprobs, micro.batch.sampler_logprobs, micro.advantages, micro.batch.mask
+        return function(*tensors, recipe=self.recipe, old_logprobs=old_logprobs, staleness=micro.staleness, **options)
+
+    def _mode(self) -> str:
+        return "train" if self.model.training else "eval"
+
+    def _record(self, metrics: Metrics) -> None:
+        self._unlogged[self._mode()] += metrics
+
+    def _is_logged_step(self) -> bool:
+        """The monitor holds observed batches until the next log, so it is shown only the step before one."""
+        by_steps = self.model.training and self.args.logging_strategy == "steps"
+        return by_steps and (self.state.global_step + 1) % self.state.logging_steps == 0
+
+
+def _fit(logprobs: Tensor, width: int) -> Tensor:
+    """Pad or crop. TRL's widths and ours differ only in masked columns."""
+    return F.pad(logprobs, (0, width - logprobs.shape[1]))
+
+
+def _has_healthy_range(key: str) -> bool:
+    entry = describe(key)
+    return entry is not None and entry.key == key and entry.healthy != (None, None)

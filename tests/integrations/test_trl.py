@@ -1,0 +1,259 @@
+"""The real GRPOTrainer on a tiny MoE, against one plain call of `score` and `policy_loss`."""
+
+import json
+import math
+import os
+import runpy
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from datasets import Dataset
+from peft import LoraConfig
+from transformers import TrainerCallback
+from trl import GRPOConfig
+
+import replay
+from replay import ReplayError, losses
+from replay.integrations.trl import ReplayGRPOTrainer
+from tests.distributed import run_ranks
+from tests.models import tiny_model
+from tests.rollout_factory import TRUNCATED, dense_logprobs, sample_experiences
+from trainers.quickstart.task import END, PAD, build_tokenizer
+from trainers.samplers import SamplerConfig, build_sampler
+
+pytestmark = pytest.mark.filterwarnings("ignore:You are using 'rollout_func'")
+PROMPTS, GROUP = 4, 2
+
+
+def policy(**overrides):
+    return tiny_model(eos_token_id=END, pad_token_id=PAD, **overrides)
+
+
+@pytest.fixture(scope="module")
+def recorded():
+    return record()
+
+
+def record():
+    """Routes that the policy would not choose, with logprobs near what it gives under them."""
+    model, generator = policy(), torch.Generator().manual_seed(0)
+    experiences = []
+    for each in sample_experiences(model, prompts=PROMPTS, group_size=GROUP):
+        each = replace(each, routed_experts=(each.routed_experts + 1) % model.config.num_experts)
+        logprobs = dense_logprobs(model, replay.collate([each]))[0].detach().float()
+        experiences.append(
+            replace(each, logprobs=logprobs * (1 + 0.2 * torch.rand(len(logprobs), generator=generator)))
+        )
+    return experiences
+
+
+def serve(experiences):
+    """Prompt "2" gets the third group. The reward follows the position in the group."""
+    return lambda prompts, trainer: [experiences[int(prompt) * GROUP + i % GROUP] for i, prompt in enumerate(prompts)]
+
+
+def alternating(completions, **_):
+    return [float(index % GROUP) for index in range(len(completions))]
+
+
+def build(folder, model=None, *, config=(), reward=alternating, **options):
+    settings = {
+        "max_steps": 1,
+        "per_device_train_batch_size": 2,
+        "gradient_accumulation_steps": 4,
+        "num_generations": GROUP,
+        "max_completion_length": 9,
+        "scale_rewards": "none",
+        "router_aux_loss_coef": 0.0,
+        # One unclipped SGD step at rate 1 shows the gradient itself. Adam would hide an error of scale.
+        "optim": "sgd",
+        "learning_rate": 1.0,
+        "lr_scheduler_type": "constant",
+        "max_grad_norm": 0.0,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+        "use_cpu": True,
+        "bf16": False,
+    }
+    prompts = Dataset.from_dict({"prompt": [str(index) for index in range(PROMPTS)]})
+    arguments = GRPOConfig(str(folder), **settings | dict(config))
+    return ReplayGRPOTrainer(model or policy(), reward, arguments, prompts, prompts, build_tokenizer(), **options)
+
+
+def plain_steps(experiences, recipe="ppo", *, steps=1, advantages=(-0.5, 0.5) * PROMPTS, balance=0.0, rate=1.0):
+    model, batch = policy(), replay.collate(experiences)
+    recipe = losses.preset(recipe) if isinstance(recipe, str) else recipe
+    with torch.no_grad():
+        old, ref = (replay.score(model, batch, routes=routes).logprobs for routes in (True, False))
+    optimizer = torch.optim.SGD(model.parameters(), lr=rate)
+    for _ in range(steps):
+        scores = replay.score(model, batch, load_balancing=True, entropy_grad=True)
+        extra = {"old_logprobs": old if recipe.needs_old_logprobs else None, "ref_logprobs": ref if recipe.kl else None}
+        tensors = scores.logprobs, batch.sampler_logprobs, torch.tensor(advantages), batch.mask
+        out = replay.policy_loss(*tensors, recipe=recipe, members=scores.members, entropy=scores.entropy, **extra)
+        optimizer.zero_grad()
+        (out.loss + balance * scores.load_balancing_loss.mean()).backward()
+        optimizer.step()
+    return model.state_dict(), (scores.metrics + out.metrics).reduce()
+
+
+def assert_same_weights(actual, expected):
+    assert max((expected[name] - value).abs().max() for name, value in policy().state_dict().items()) > 1e-3
+    torch.testing.assert_close(dict(actual), dict(expected), rtol=1e-4, atol=2e-6)
+
+
+def logged(folder):
+    return [json.loads(line) for line in (Path(folder) / "metrics.jsonl").read_text().splitlines()]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "config"),
+    [
+        ("ppo", {"router_aux_loss_coef": 0.1}),
+        ("score_centering", {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1}),
+        (losses.preset("tis", weight={"normalize": True}, entropy_bonus=0.1), {"steps_per_generation": 2}),
+    ],
+    ids=["accumulated", "one_batch", "two_generations_and_a_prepass"],
+)
+def test_a_step_equals_the_plain_step(tmp_path, recorded, recipe, config):
+    trainer = build(tmp_path, config=config, rollout_func=serve(recorded), recipe=recipe)
+    trainer.train()
+    weights, metrics = plain_steps(recorded, recipe, balance=config.get("router_aux_loss_coef", 0.0))
+    assert_same_weights(trainer.model.state_dict(), weights)
+    assert metrics["routing/replayed_share"] == metrics["routing/token_disagreement"] == 1
+    assert {key: logged(tmp_path)[0][key] for key in metrics} == pytest.approx(metrics, rel=1e-3, abs=1e-5)
+    assert trainer.state.log_history[0]["mismatch/k3"] == logged(tmp_path)[0]["mismatch/k3"]
+
+
+def test_the_old_pass_replays_routes_and_the_reference_pass_does_not(tmp_path, recorded):
+    policy().save_pretrained(tmp_path / "model")
+    config = {"num_iterations": 2, "max_steps": 2, "beta": 0.1, "learning_rate": 0.1}
+    trainer = build(tmp_path, str(tmp_path / "model"), config=config, rollout_func=serve(recorded), recipe="tis")
+    trainer.train()
+    weights, _ = plain_steps(recorded, losses.preset("tis", kl=losses.ReferenceKL(0.1, "unbiased")), steps=2, rate=0.1)
+    assert_same_weights(trainer.model.state_dict(), weights)
+    first, second = logged(tmp_path)[:2]
+    assert abs(first["loss/anchor_k1"]) < 1e-6 < abs(second["loss/anchor_k1"])
+    assert first["loss/reference_kl"] > 1e-4
+
+
+def test_trls_dict_of_lists_carries_routes_supports_and_extra_fields(tmp_path, recorded):
+    def rollout(prompts, trainer):
+        served = serve(recorded)(prompts, trainer)
+        return {
+            "prompt_ids": [each.tokens[: each.prompt_length].tolist() for each in served],
+            "completion_ids": [each.tokens[each.prompt_length :].tolist() for each in served],
+            "logprobs": [each.logprobs.tolist() for each in served],
+            "routed_experts": [each.routed_experts.numpy() for each in served],
+            "support": [each.support for each in served],
+            "logprob_kind": ["processed"] * len(served),
+            "verdict": [each.reward for each in served],
+        }
+
+    config = {"temperature": TRUNCATED.temperature, "top_k": TRUNCATED.top_k}
+    trainer = build(tmp_path, config=config, rollout_func=rollout, reward=lambda verdict, **_: verdict)
+    trainer.train()
+    assert_same_weights(trainer.model.state_dict(), plain_steps(recorded)[0])
+
+
+def test_a_lost_sample_leaves_the_loss_and_its_groups_baseline(tmp_path, recorded):
+    config = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8}
+    trainer = build(tmp_path, config=config, rollout_func=serve([None, *recorded[1:]]), recipe="score_centering")
+    trainer.train()
+    weights, _ = plain_steps(recorded[1:], "score_centering", advantages=(0, -0.5, 0.5, -0.5, 0.5, -0.5, 0.5))
+    assert_same_weights(trainer.model.state_dict(), weights)
+
+
+def test_truncated_completions_are_masked_on_request(tmp_path, recorded):
+    def finish(each):
+        tokens = torch.cat([each.tokens[:-1], torch.tensor([END])])
+        return replace(each, tokens=tokens, support=None, sampling=replay.Sampling(1.0))
+
+    finished = [finish(each) for each in recorded[:4]]
+    config = {"mask_truncated_completions": True, "num_iterations": 2}
+    trainer = build(tmp_path, config=config, rollout_func=serve(finished + recorded[4:]), recipe="tis")
+    trainer.train()
+    assert_same_weights(trainer.model.state_dict(), plain_steps(finished, "tis", advantages=(-0.5, 0.5) * 2)[0])
+
+
+def test_the_embedded_sampler_follows_a_lora_policy_and_evaluation_is_kept_apart(tmp_path):
+    model = policy()
+    config = {"max_steps": 2, "top_k": 5, "temperature": 0.7, "max_completion_length": 4, "beta": 0.01}
+    with build_sampler(SamplerConfig(embedded={"precision": "fp32"}), model, stop_token_ids=[END]) as sampler:
+        lora = LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj", "v_proj"])
+        trainer = build(tmp_path, model, config=config, sampler=sampler, peft_config=lora)
+        trainer.train()
+        evaluation = trainer.evaluate()
+    first, second = logged(tmp_path)[:2]
+    assert first["loss/reference_kl"] < 1e-9 < 1e-5 < second["loss/reference_kl"]
+    assert max(second["mismatch/abs_log_ratio_max"], evaluation["eval_mismatch/abs_log_ratio_mean"]) < 1e-4
+    assert second["routing/replayed_share"] == second["support/replayed_share"] == 1
+    assert second["sampler/tokens"] == second["mismatch/tokens"]
+    assert second["mismatch/staleness_max"] == 0
+    assert logged(tmp_path)[-1]["eval/reward"] == 0.5
+
+
+def on_each_rank(rank, folder):
+    os.environ.update(MASTER_ADDR="127.0.0.1", LOCAL_WORLD_SIZE="2", OMP_NUM_THREADS="1")
+    wrappers = []
+
+    class Spy(TrainerCallback):
+        def on_step_end(self, *args, **kwargs):
+            wrappers.append(type(trainer.model_wrapped).__name__)
+
+    config = {"gradient_accumulation_steps": 2, "ddp_backend": "gloo"}
+    trainer = build(folder, config=config, rollout_func=serve(record()), recipe="grpo", callbacks=[Spy()])
+    trainer.train()
+    return wrappers, trainer.model.state_dict()
+
+
+@pytest.mark.slow
+def test_two_ranks_take_the_plain_step(tmp_path, recorded):
+    weights, metrics = plain_steps(recorded, "grpo")
+    for wrappers, actual in run_ranks(on_each_rank, tmp_path):
+        assert wrappers == ["DistributedDataParallel"]
+        assert_same_weights(actual, weights)
+    assert logged(tmp_path)[0]["mismatch/k3"] == pytest.approx(metrics["mismatch/k3"], rel=1e-3)
+
+
+def nothing(prompts, trainer):
+    return []
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "Got 0 rollouts for 8 prompts"),
+        ({"rollout_func": None}, "either sampler or rollout_func"),
+        ({"rollout_func": lambda prompts, _: [[]] * 8}, "flat list"),
+        ({"rollout_func": lambda prompts, _: {"prompt_ids": [[1]] * 8}}, "'completion_ids' as a list"),
+        ({"config": {"epsilon_high": 0.28}}, r"epsilon_high.*PPO\(clip_high"),
+        ({"recipe": losses.preset(kl={"coef": 0.1})}, "beta is 0.0"),
+        ({"score_options": {"route": False}}, "not route"),
+        ({"tools": [print]}, "replay.join"),
+    ],
+)
+def test_what_cannot_work_is_refused(tmp_path, options, message):
+    with pytest.raises(ReplayError, match=message):
+        build(tmp_path, **{"rollout_func": nothing} | options).train()
+
+
+def test_dr_grpo_takes_its_length_from_trl_and_warns_about_scaled_rewards(tmp_path):
+    with pytest.warns(replay.ReplayWarning, match="scale_rewards='none'"):
+        trainer = build(tmp_path, config={"scale_rewards": "group"}, rollout_func=nothing, recipe="dr_grpo")
+    assert trainer.recipe.max_length == 9
+
+
+def test_the_example_runs(tmp_path):
+    policy().save_pretrained(tmp_path / "model")
+    build_tokenizer().save_pretrained(tmp_path / "model")
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "trl_grpo.py"))
+    example["main"](str(tmp_path / "model"), str(tmp_path), steps=1)
+    step = logged(tmp_path)[0]
+    assert step["routing/replayed_share"] == 1
+    assert 0 < step["mismatch/k3"] < 0.01
+    assert math.isfinite(step["train/grad_norm"])
