@@ -40,10 +40,8 @@ def tiny_model(family="qwen3_moe", *, dtype=torch.float32, seed=0, **overrides):
 @torch.no_grad()
 def randomise(model):
     """Default weights are so small, or so uniform, that a wrong route, bias or scale would change nothing."""
-    for name, tensor in model.state_dict().items():
-        if not tensor.is_floating_point():
-            continue
-        if tensor.ndim >= 2:
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if isinstance(tensor, torch.nn.Parameter) and tensor.ndim >= 2:
             tensor.normal_(std=0.15)
-        elif "bias" in name or "per_expert_scale" in name:
+        elif tensor.is_floating_point() and ("bias" in name or "per_expert_scale" in name):
             tensor.add_(0.1 * torch.randn_like(tensor))

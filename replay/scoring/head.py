@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from replay.errors import ReplayError
 from replay.logprobs import Logprobs, linear_logprobs, token_logprobs
+from replay.scoring.model import is_sharded_by_fsdp
 from replay.scoring.transform import LogitTransform
 
 Result = TypeVar("Result")
@@ -61,9 +62,11 @@ Head = LinearHead | ComputedHead
 
 def why_not_linear(head: nn.Module) -> str | None:
     """Why `as_linear` cannot express this head, or None if it can."""
-    head, adapters = _base_and_adapters(head)
-    if not isinstance(head, nn.Linear) or not head.weight.is_floating_point():
-        return f"its head is a {type(head).__name__}, not a floating-point Linear"
+    base, adapters = _base_and_adapters(head)
+    if not isinstance(base, nn.Linear) or not base.weight.is_floating_point():
+        return f"its head is a {type(base).__name__}, not a floating-point Linear"
+    if base is not head and is_sharded_by_fsdp(base):
+        return "FSDP shards its head inside the PEFT wrapper instead of around it"
     if any(name in getattr(layer, "lora_variant", ()) for layer, name in adapters):
         return "its head has a LoRA variant, such as DoRA, that is not a sum of matrix products"
     return None
@@ -72,10 +75,16 @@ def why_not_linear(head: nn.Module) -> str | None:
 def as_linear(head: nn.Module, hidden: Tensor) -> LinearHead:
     """Call this during the head's forward pass, which is when FSDP has its weights gathered."""
     base, adapters = _base_and_adapters(head)
-    linear = LinearHead(hidden.to(base.weight.device), base.weight, base.bias)
+    bias = None if base.bias is None else _whole(base.bias)
+    linear = LinearHead(hidden.to(base.weight.device), _whole(base.weight), bias)
     for layer, name in adapters:
         linear = _with_lora(linear, layer, name, hidden)
     return linear
+
+
+def _whole(parameter: Tensor) -> Tensor:
+    """What is still sharded at this point is tensor-parallel. Those ranks share a batch, so each can use all of it."""
+    return parameter.full_tensor() if hasattr(parameter, "full_tensor") else parameter
 
 
 def _base_and_adapters(head: Any) -> tuple[Any, list[tuple[Any, str]]]:

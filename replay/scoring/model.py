@@ -74,9 +74,13 @@ def is_compiled(model: nn.Module) -> bool:
 def is_distributed(model: nn.Module) -> bool:
     """Whether a wrapper gathers the model's parameters, or watches their use, during the forward pass."""
     return any(
-        isinstance(module, nn.parallel.DistributedDataParallel) or hasattr(module, "_get_fsdp_state")
+        isinstance(module, nn.parallel.DistributedDataParallel) or is_sharded_by_fsdp(module)
         for module in model.modules()
     )
+
+
+def is_sharded_by_fsdp(module: nn.Module) -> bool:
+    return hasattr(module, "_get_fsdp_state")
 
 
 @contextmanager

@@ -19,12 +19,20 @@ from torch import Tensor, nn
 from replay.routing import force_routes, record_routes
 from replay.scoring.head import as_linear, why_not_linear
 from replay.scoring.layouts import Layout, bounded_pack_inputs, masked_pack_inputs
-from replay.scoring.model import input_device, language_model, own_forward, replaced_forward, routers_of, unwrap
+from replay.scoring.model import (
+    input_device,
+    language_model,
+    own_forward,
+    replaced_forward,
+    routers_of,
+    text_config,
+    unwrap,
+)
 from replay.scoring.prefix_tree import pack_apart, pack_shared
 from replay.scoring.transform import LogitTransform, TransformTracer
 from replay.scoring.tree_attention import TreeMask
 
-# The first two share a prompt. Ids are low so that every vocabulary has them.
+# The first two share a prompt. Ids are low, far from those that stand for images.
 _SEQUENCES = ([5, 9, 4, 12, 7, 3, 11, 6, 8], [5, 9, 4, 12, 7, 10, 13, 3, 9, 4, 6], [14, 8, 3, 10, 5, 12, 7])
 _FIRST_WITH_OTHER_ENDING = [5, 9, 4, 12, 7, 15, 4, 13, 10]
 _SHORT_WINDOW = 3
@@ -118,7 +126,7 @@ def _probe_head(model: nn.Module) -> HeadFacts:
         return tracer.followed
 
     with replaced_forward(head, compare_and_spread), tracer:
-        logits = model(input_ids=torch.tensor([_SEQUENCES[0][:2]], device=input_device(model)), use_cache=False).logits
+        logits = model(input_ids=_input_ids(model, torch.tensor([_SEQUENCES[0][:2]])), use_cache=False).logits
 
     vocabulary, transform = logits.shape[-1], tracer.transform
     if obstacle is None and not seen.get("is_linear"):
@@ -159,7 +167,7 @@ def _obstacle_too_far_to_probe(model: nn.Module) -> str | None:
 
 def _probe_packing(model: nn.Module) -> PackingFacts:
     """Does a pack give the padded layout's hidden states, and does changing one sequence leave the others alone?"""
-    config, device = language_model(model).config.get_text_config(), input_device(model)
+    config, device = text_config(model), input_device(model)
     is_eager = config._attn_implementation == "eager"
     takes_mask = is_eager or config._attn_implementation == "sdpa"
     lengths = [len(sequence) for sequence in _SEQUENCES]
@@ -223,7 +231,7 @@ def _hidden_states(
         seen.append(hidden)
         return hidden.new_zeros(1, 1, 1)
 
-    input_ids = layout.arrange([torch.tensor(sequence) for sequence in sequences], 0).to(input_device(model))
+    input_ids = _input_ids(model, layout.arrange([torch.tensor(sequence) for sequence in sequences], 0))
     with replaced_forward(language_model(model).get_output_embeddings(), keep):
         if not routers_of(model):
             model(input_ids=input_ids, use_cache=False, **inputs)
@@ -235,6 +243,11 @@ def _hidden_states(
             with force_routes(model, layout.arrange(routes, -1)):
                 model(input_ids=input_ids, use_cache=False, **inputs)
     return seen[0].flatten(0, 1)[torch.cat(layout.slots)], routes
+
+
+def _input_ids(model: nn.Module, ids: Tensor) -> Tensor:
+    """Toy models have fewer tokens than the probe uses."""
+    return (ids % text_config(model).vocab_size).to(input_device(model))
 
 
 def _distance(actual: Tensor, expected: Tensor) -> float:
