@@ -1,29 +1,40 @@
-"""The two entry points, and the step they share: send each row down its path and put the results together."""
+"""The two entry points."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from functools import wraps
+from typing import TYPE_CHECKING, ParamSpec
 
 import torch
 from torch import Tensor
 
 from replay.logprobs import arguments
 from replay.logprobs.adjustments import LogitAdjustments
-from replay.logprobs.dots import member_logits
-from replay.logprobs.full import FullScores, FullSoftmax
 from replay.logprobs.plan import Plan
-from replay.logprobs.restricted import support_softmax
 from replay.logprobs.results import Logprobs
+from replay.logprobs.scorer import Scorer
+from replay.logprobs.self_check import kernels_usable
 from replay.logprobs.shaping import Shaping
-from replay.logprobs.sources import GivenLogits, LinearHead, unravel
-from replay.logprobs.tensors import compute_dtype, to_device, without_autocast
+from replay.logprobs.tensors import compute_dtype
 from replay.logprobs.truncation import Truncation
 
 if TYPE_CHECKING:
     from replay.rollouts import Support
 
-# Planning reads host arrays, which a compiled caller would specialise on. `torch.compiler.disable` does the same but
-# imports the compiler, which takes seconds.
-_never_compiled = torch._disable_dynamo
+Arguments = ParamSpec("Arguments")
+
+
+def _never_compiled(function: Callable[Arguments, Logprobs]) -> Callable[Arguments, Logprobs]:
+    """Planning reads host arrays, on which a compiled caller would specialise anew for every batch.
+
+    `torch.compiler.disable` would import the compiler, which takes seconds, for eager callers too.
+    """
+    hidden_from_compiler = torch._disable_dynamo(function)
+
+    @wraps(function)
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Logprobs:
+        return (hidden_from_compiler if torch.compiler.is_compiling() else function)(*args, **kwargs)
+
+    return call
 
 
 @_never_compiled
@@ -64,16 +75,10 @@ def token_logprobs(
     arguments.check_row_counts(tokens, support=support, adjustments=adjustments, truncation=truncation)
     restricts = arguments.restricted_rows(tokens, support, restrict, replayed)
     plan = Plan(tokens.reshape(-1), support, restricts, logits.shape[-1], logits.device)
-    shaping = _shaping(tokens, temperature, logit_transform, adjustments, compute_dtype(logits), logits.device)
-    restricted = full = None
-    with without_autocast(logits.device):
-        if _needs_restricted_path(plan):
-            picks = plan.restricted
-            index = unravel(picks.rows[picks.owners], tokens.shape)
-            restricted = _softmax_of_members(logits[(*index, picks.ids)].to(compute_dtype(logits)), plan, shaping)
-        if len(plan.full_rows):
-            full = FullSoftmax(GivenLogits, plan.full, shaping, _on_full_rows(truncation, plan))(logits)
-        return _assemble(plan, shaping, restricted, full, tokens.shape, entropy_grad)
+    scale = arguments.inverse_temperatures(temperature, tokens.shape, compute_dtype(logits), logits.device)
+    shaping = Shaping(logit_transform, None if adjustments is None else adjustments.to(logits.device), scale)
+    use_kernels = kernels_usable(logits.device, logits.dtype, logits.dtype)
+    return Scorer(tokens.shape, plan, shaping, truncation, entropy_grad, use_kernels).from_logits(logits)
 
 
 @_never_compiled
@@ -110,71 +115,8 @@ def linear_logprobs(
     arguments.check_row_counts(tokens, support=support, adjustments=adjustments, truncation=truncation)
     restricts = arguments.restricted_rows(tokens, support, restrict, replayed)
     plan = Plan(tokens.reshape(-1), support, restricts, len(weight), hidden.device)
-    shaping = _shaping(tokens, temperature, logit_transform, adjustments, compute_dtype(hidden, weight), hidden.device)
-    hidden = hidden.flatten(0, -2)
-    restricted = full = None
-    with without_autocast(hidden.device):
-        if _needs_restricted_path(plan):
-            logits = member_logits(hidden, weight, plan.restricted, plan.restricted_id_counts())
-            if bias is not None:
-                logits = logits + bias.to(logits.dtype)[plan.restricted.ids]
-            restricted = _softmax_of_members(logits, plan, shaping)
-        if len(plan.full_rows):
-            full = FullSoftmax(LinearHead, plan.full, shaping, _on_full_rows(truncation, plan))(hidden, weight, bias)
-        return _assemble(plan, shaping, restricted, full, tokens.shape, entropy_grad)
-
-
-def _shaping(
-    tokens: Tensor,
-    temperature: float | Tensor,
-    transform: Callable[[Tensor], Tensor] | None,
-    adjustments: LogitAdjustments | None,
-    dtype: torch.dtype,
-    device: torch.device,
-) -> Shaping:
-    scale = arguments.inverse_temperatures(temperature, tokens.shape, dtype, device)
-    return Shaping(transform, None if adjustments is None else adjustments.to(device), scale)
-
-
-def _needs_restricted_path(plan: Plan) -> bool:
-    """With no work on either path, this one runs on zero rows, which ties the result to the inputs' graph."""
-    return len(plan.restricted_rows) > 0 or len(plan.full_rows) == 0
-
-
-def _softmax_of_members(logits: Tensor, plan: Plan, shaping: Shaping) -> tuple[Tensor, Tensor]:
-    picks = plan.restricted
-    return support_softmax(shaping.of_picks(logits, picks), shaping.inverse_temperature[picks.rows], picks)
-
-
-def _on_full_rows(truncation: Truncation | None, plan: Plan) -> Truncation | None:
-    return None if truncation is None else truncation[plan.full_rows]
-
-
-def _assemble(
-    plan: Plan,
-    shaping: Shaping,
-    restricted: tuple[Tensor, Tensor] | None,
-    full: FullScores | None,
-    shape: torch.Size,
-    entropy_grad: bool,
-) -> Logprobs:
-    """Rows that took neither path have a support of one, and keep their zeros."""
-    entropy = torch.zeros_like(shaping.inverse_temperature)
-    table = entropy.new_zeros(plan.num_members + len(entropy))
-    rescued = torch.zeros_like(table, dtype=torch.bool)
-    sizes = to_device(plan.counts, entropy.device).clone()
-    if restricted is not None:
-        table = table.index_copy(0, plan.restricted.slots, restricted[0])
-        entropy = entropy.index_copy(0, plan.restricted.rows, restricted[1])
-    if full is not None:
-        table = table.index_copy(0, plan.full.slots, full.logprobs)
-        entropy = entropy.index_copy(0, plan.full.rows, full.entropy)
-        sizes.index_copy_(0, plan.full.rows, full.sizes)
-        rescued.index_copy_(0, plan.full.slots, full.rescued)
-    return Logprobs(
-        logprobs=table.index_select(0, plan.sampled_slots).view(shape),
-        entropy=(entropy if entropy_grad else entropy.detach()).view(shape),
-        members=plan.members(table),
-        support_sizes=sizes.view(shape),
-        sampled_added=rescued[plan.sampled_slots].view(shape),
-    )
+    scale = arguments.inverse_temperatures(temperature, tokens.shape, compute_dtype(hidden, weight), hidden.device)
+    shaping = Shaping(logit_transform, None if adjustments is None else adjustments.to(hidden.device), scale)
+    use_kernels = kernels_usable(hidden.device, hidden.dtype, weight.dtype, weight.shape[1])
+    scorer = Scorer(tokens.shape, plan, shaping, truncation, entropy_grad, use_kernels)
+    return scorer.from_head(hidden.flatten(0, -2), weight, bias)

@@ -55,7 +55,7 @@ class Plan:
             tokens = tokens.cpu()
             self._check_ranges(tokens.numpy(), vocabulary)
             self._find_sampled(tokens.numpy())
-        self.sampled_slots = to_device(self._sampled_slots, device)
+        self.sampled_slots, self.device_counts = to_device(np.stack([self._sampled_slots, self.counts]), device)
         self._slot_ids = torch.cat([to_device(self._member_ids, device).long(), to_device(tokens, device).long()])
 
     @cached_property
@@ -74,7 +74,7 @@ class Plan:
         if self._support is None or not self.num_members:
             return None
         size, device, recorded = self.num_members, self._device, self._support.logprobs
-        rows = torch.repeat_interleave(to_device(self.counts, device), output_size=size)
+        rows = torch.repeat_interleave(self.device_counts, output_size=size)
         return Members(
             rows=rows,
             ids=self._slot_ids[:size],

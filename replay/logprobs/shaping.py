@@ -35,4 +35,8 @@ class Shaping:
         return logits if self.adjustments is None else self.adjustments.apply_to_tile(logits, rows, columns)
 
     def _transformed(self, logits: Tensor) -> Tensor:
+        if self.is_identity:
+            return logits
+        # A copy, because the transform may work in place and these may be the caller's own logits.
+        logits = logits.to(self.inverse_temperature.dtype, copy=True)
         return logits if self.transform is None else self.transform(logits).to(logits.dtype)

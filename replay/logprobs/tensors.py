@@ -7,16 +7,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from replay import transfer
+
 # Stands in for a logprob of -inf wherever it is multiplied by its probability of zero.
 LOWEST = -1e30
 
 
 def to_device(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
-    """Copy without making the host wait: a copy from pageable memory would first drain the GPU's queue."""
-    tensor = torch.as_tensor(values)
-    if device.type == "cuda" and tensor.device.type == "cpu":
-        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
+    return transfer.to_device(torch.as_tensor(values).contiguous(), device)
+
+
+def sparse_zeros_like(tensor: Tensor) -> Tensor:
+    """Zeros of which few will be overwritten. NumPy asks the system for zeroed pages; torch would write them all."""
+    if tensor.device.type != "cpu" or not tensor.numel():
+        return tensor.new_zeros(tensor.shape)
+    return torch.from_numpy(np.zeros(tensor.shape, dtype=f"i{tensor.element_size()}")).view(tensor.dtype)
 
 
 def compute_dtype(*tensors: Tensor) -> torch.dtype:
@@ -32,5 +37,5 @@ def offsets_of(counts: np.ndarray) -> np.ndarray:
     return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
 
 
-def spans(total: int, step: int) -> list[slice]:
-    return [slice(start, min(start + step, total)) for start in range(0, total, step)]
+def spans(total: int, step: int, first: int = 0) -> list[slice]:
+    return [slice(start, min(start + step, total)) for start in range(first, total, step)]

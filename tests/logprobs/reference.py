@@ -77,9 +77,13 @@ def random_case(sizes, *, heads=(), vocabulary=61, width=24, dtype=torch.float64
     )
 
 
+def softcap(logits):
+    return 3 * torch.tanh(logits / 3)
+
+
 def outputs_of(result):
     members = result.logprobs.new_zeros(0) if result.members is None else result.members.logprobs
-    return result.logprobs, result.entropy, members
+    return result.logprobs.flatten(), result.entropy.flatten(), members
 
 
 def gradients_of(outputs, leaves):
@@ -89,8 +93,11 @@ def gradients_of(outputs, leaves):
     return torch.autograd.grad(loss, leaves)
 
 
-def assert_matches(result, expected, leaves):
-    """Values to the accuracy of the arithmetic, and gradients to one rounding in their own dtype."""
+def assert_matches(result, expected, leaves, *, rounded_terms=False):
+    """Values to the accuracy of the arithmetic, and gradients to one rounding in their own dtype.
+
+    With `rounded_terms`, the terms of a gradient's sum were rounded too, so its error is relative to the largest.
+    """
     outputs = outputs_of(result)
     tolerance = 1e-11 if result.logprobs.dtype == torch.float64 else 2e-5
     for ours, theirs in zip(outputs, expected, strict=True):
@@ -100,4 +107,5 @@ def assert_matches(result, expected, leaves):
     ]
     for ours, theirs in zip(gradients_of(outputs, leaves), gradients_of(expected, leaves), strict=True):
         scale = max(theirs.abs().max().item(), 1.0)
-        torch.testing.assert_close(ours, theirs, atol=tolerance * scale, rtol=2 * torch.finfo(ours.dtype).eps)
+        eps = torch.finfo(ours.dtype).eps
+        torch.testing.assert_close(ours, theirs, atol=(tolerance + eps * rounded_terms) * scale, rtol=2 * eps)

@@ -1,0 +1,65 @@
+"""The softmax's work on one tile of logits, in plain torch. `kernels/tiles.py` has the same two functions in Triton.
+
+With s = (logit - peak) * scale, a row's moments are its peak, the sum of exp(s) and the sum of s exp(s).
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from replay.logprobs.plan import Picks
+from replay.logprobs.tensors import LOWEST
+
+
+class GradientTerms(NamedTuple):
+    """A logit's gradient is `p * (constant + slope * log p)`, where `log p = (logit - peak) * scale - log_total`.
+
+    A pick's gradient is given outright, as `of_picks [P]`. The other fields are `[R]`.
+    """
+
+    scale: Tensor
+    peak: Tensor
+    log_total: Tensor
+    constant: Tensor
+    slope: Tensor | None
+    of_picks: Tensor
+
+
+def locate(picks: Picks, columns: slice) -> tuple[Tensor, Tensor]:
+    """Each pick's column in a tile, clamped, and whether it is there at all. Selecting those that are would sync."""
+    local = picks.ids - columns.start
+    clamped = local.clamp(0, columns.stop - columns.start - 1)
+    return clamped, clamped == local
+
+
+def fold_tile(logits: Tensor, columns: slice, picks: Picks, scale: Tensor, moments: Tensor, picked: Tensor) -> None:
+    """Add `logits [R, columns]` to `moments [3, R]`, and copy the picks that it holds into `picked [P]`."""
+    shifted = logits.to(scale.dtype, copy=True)
+    local, inside = locate(picks, columns)
+    torch.where(inside, shifted[picks.owners, local], picked, out=picked)
+
+    peak, total, weighted = moments
+    new_peak = torch.maximum(peak, shifted.amax(1))
+    drop = (peak - new_peak) * scale
+    shifted.sub_(new_peak[:, None]).mul_(scale[:, None]).clamp_(min=LOWEST)
+    exponentials = shifted.exp()
+    weighted.copy_((weighted + drop * total) * drop.exp() + shifted.mul_(exponentials).sum(1))
+    total.copy_(total * drop.exp() + exponentials.sum(1))
+    peak.copy_(new_peak)
+
+
+def tile_gradient(logits: Tensor, columns: slice, picks: Picks, terms: GradientTerms, dtype: torch.dtype) -> Tensor:
+    # One spare element at the end takes the writes of the picks that lie in other tiles.
+    flat = terms.scale.new_empty(logits.numel() + 1)
+    grad = flat[:-1].view(logits.shape).copy_(logits)
+    grad.sub_(terms.peak[:, None]).mul_(terms.scale[:, None]).sub_(terms.log_total[:, None])
+    if terms.slope is None:
+        grad.exp_().mul_(terms.constant[:, None])
+    else:
+        probabilities = grad.exp()
+        grad.clamp_(min=LOWEST).mul_(probabilities).mul_(terms.slope[:, None])
+        grad.addcmul_(probabilities, terms.constant[:, None])
+    local, inside = locate(picks, columns)
+    flat[torch.where(inside, picks.owners * logits.shape[1] + local, logits.numel())] = terms.of_picks
+    return grad.to(dtype)
