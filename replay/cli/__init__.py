@@ -7,7 +7,7 @@ import sys
 
 import typer
 
-from replay.cli import dashboard, report, rollouts
+from replay.cli import dashboard, doctor, report, rollouts
 from replay.cli.terminal import plain_warnings, printable
 from replay.errors import ReplayError
 
@@ -22,6 +22,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.command()(doctor.doctor)
 app.command()(rollouts.inspect)
 app.command()(rollouts.convert)
 app.command()(report.report)

@@ -5,6 +5,8 @@ from typing import Any, Literal
 
 from torch import Tensor
 
+from replay.diagnostics.doctor.text import finding_text, report
+
 Cause = Literal[
     "temperature",
     "raw_logprobs",
@@ -27,6 +29,9 @@ class Finding:
     evidence: str
     fix: str
     details: dict[str, Any] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return finding_text(self)
 
 
 @dataclass(frozen=True)
@@ -116,6 +121,12 @@ class Diagnosis:
     @property
     def scored_tokens(self) -> int:
         return sum(int(sample.sampler_logprobs.isfinite().sum()) for sample in self.samples)
+
+    def __str__(self) -> str:
+        return report(self)
+
+    def __repr__(self) -> str:
+        return f"Diagnosis(verdict={self.verdict!r}, causes={[finding.cause for finding in self.findings]})"
 
     def to_dict(self) -> dict[str, Any]:
         """Everything but the per-token values, in JSON's types."""

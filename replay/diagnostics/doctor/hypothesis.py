@@ -1,0 +1,175 @@
+"""A guess at what the sampler really did, and the logprobs that it would have reported."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from replay.diagnostics.doctor.table import KINDS, Table
+
+# Beyond 1 - CERTAIN a probability no longer tells hypotheses apart, and reported values run out of digits.
+CERTAIN = 1e-3
+_TEMPERATURES = ("temperature", "temperature_factor", "logprob_divisor")
+
+
+@dataclass(frozen=True)
+class Hypothesis:
+    """Departures from what the data declares. None means as declared.
+
+    Attributes:
+        kind: how far along the sampler's pipeline the logprobs were taken.
+        shift: each token's logprob was reported this many positions later.
+        temperature_factor: every sample's declared temperature was multiplied by this.
+        logprob_divisor: the logprobs were divided by this in place of the logits.
+        engine: whose conventions the penalties and the filters followed.
+    """
+
+    kind: str | None = None
+    shift: int | None = None
+    temperature: float | None = None
+    temperature_factor: float | None = None
+    logprob_divisor: float | None = None
+    top_k: float | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    engine: str | None = None
+
+    @property
+    def departures(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+    def changed(self, **changes: Any) -> "Hypothesis":
+        """The three ways of getting the temperature wrong exclude each other."""
+        if any(changes.get(name) is not None for name in _TEMPERATURES):
+            changes = dict.fromkeys(_TEMPERATURES) | changes
+        return replace(self, **changes)
+
+
+AS_DECLARED = Hypothesis()
+
+
+def predict(table: Table, hypothesis: Hypothesis, *, restrict: bool = True) -> Tensor:
+    """[N] the sampled tokens' logprobs. Truncation follows the recorded mask, or is rebuilt where there is none."""
+    logits = _tempered_logits(table, hypothesis)
+    kept = _kept(table, hypothesis, logits) if restrict else table.counts
+    logits = logits - logits.masked_fill(kept == 0, -torch.inf).amax(dim=1, keepdim=True)
+    mass = (logits.clamp(-80, 0).exp() * kept).sum(dim=1)
+    return (logits.gather(1, table.sampled)[:, 0] - mass.log()) / (hypothesis.logprob_divisor or 1)
+
+
+def column_logprobs(table: Table, hypothesis: Hypothesis) -> Tensor:
+    """[N, W] the untruncated logprob of one token of each column."""
+    logits = _tempered_logits(table, hypothesis)
+    return logits - (logits + table.counts.log()).logsumexp(dim=1, keepdim=True)
+
+
+def log_odds(logprobs: Tensor) -> Tensor:
+    """log(p / (1 - p)), levelling off near certainty.
+
+    Noise in the logits moves a logprob in proportion to 1 - p, but moves the log-odds by the same amount whatever
+    p is. On this scale one noise level describes every token, and confident tokens are evidence too.
+    """
+    return logprobs - (CERTAIN - logprobs.clamp(max=0).expm1()).log()
+
+
+def errors(reported: Tensor, predicted: Tensor) -> Tensor:
+    """The gaps in log-odds; NaN where a token says nothing, because both sides are certain of it."""
+    gaps = log_odds(reported) - log_odds(predicted)
+    return gaps.masked_fill((reported.abs() < CERTAIN) & (predicted > -CERTAIN), torch.nan)
+
+
+def errors_under(table: Table, hypothesis: Hypothesis) -> Tensor:
+    return errors(table.sampler_logprobs(hypothesis.shift or 0), predict(table, hypothesis))
+
+
+def _reaches(table: Table, hypothesis: Hypothesis, kind: str) -> Tensor:
+    """[N] whether the logprobs were taken at this stage of the pipeline or later."""
+    taken_at = table.kind if hypothesis.kind is None else torch.full_like(table.kind, KINDS.index(hypothesis.kind))
+    return taken_at >= KINDS.index(kind)
+
+
+def _follows_sglang(table: Table, hypothesis: Hypothesis) -> Tensor:
+    if hypothesis.engine is None:
+        return table.from_sglang
+    return torch.full_like(table.from_sglang, hypothesis.engine == "sglang")
+
+
+def _setting(table: Table, hypothesis: Hypothesis, name: str, applies: Tensor, neutral: float) -> Tensor | None:
+    """[N, 1] the value in force, or None if it is neutral on every row."""
+    if (value := getattr(hypothesis, name)) is not None:
+        return torch.full((len(table), 1), float(value))
+    values = torch.where(applies, table.declared(name), neutral)
+    return values[:, None] if (values != neutral).any() else None
+
+
+def _tempered_logits(table: Table, hypothesis: Hypothesis) -> Tensor:
+    is_tempered = _reaches(table, hypothesis, "tempered")
+    # SGLang's raw logprobs come after the penalties, and vLLM's before them.
+    logits = _penalised_logits(table, hypothesis, is_tempered | table.from_sglang)
+    if hypothesis.logprob_divisor is not None:
+        return logits
+    if hypothesis.temperature_factor is not None:
+        return logits / (hypothesis.temperature_factor * table.declared("temperature")[:, None])
+    temperature = _setting(table, hypothesis, "temperature", is_tempered, 1.0)
+    return logits if temperature is None else logits / temperature
+
+
+def _penalised_logits(table: Table, hypothesis: Hypothesis, applies: Tensor) -> Tensor:
+    sglang = _follows_sglang(table, hypothesis)[:, None]
+    bias, additive = table.bias * applies[:, None], torch.zeros(())
+    if (presence := _setting(table, hypothesis, "presence_penalty", applies, 0.0)) is not None:
+        additive = additive - presence * table.generated.clamp(max=1)
+    if (frequency := _setting(table, hypothesis, "frequency_penalty", applies, 0.0)) is not None:
+        additive = additive - frequency * table.generated
+    if (repetition := _setting(table, hypothesis, "repetition_penalty", applies, 1.0)) is None:
+        return table.logits + bias + additive
+    # The engines put the bias and the additive penalties on opposite sides of the repetition penalty.
+    logits = table.logits + torch.where(sglang, additive, bias)
+    is_repeated = (table.generated > 0) | (table.in_prompt & ~sglang)
+    logits = torch.where(is_repeated, torch.where(logits > 0, logits / repetition, logits * repetition), logits)
+    return logits + torch.where(sglang, bias, additive)
+
+
+def _kept(table: Table, hypothesis: Hypothesis, logits: Tensor) -> Tensor:
+    """[N, W] how many of each column's tokens the softmax runs over."""
+    is_processed = _reaches(table, hypothesis, "processed")
+    is_masked = is_processed & table.has_mask
+    top_k, top_p, min_p = (
+        _setting(table, hypothesis, name, is_processed & ~is_masked, neutral)
+        for name, neutral in (("top_k", torch.inf), ("top_p", 1.0), ("min_p", 0.0))
+    )
+    kept = table.counts
+    if any(setting is not None for setting in (top_k, top_p, min_p)):
+        sglang = _follows_sglang(table, hypothesis)[:, None]
+        if (logits.diff(dim=1) <= 0).all():
+            kept = _truncated(logits, kept, top_k, top_p, min_p, sglang)
+        else:
+            ranked, order = logits.sort(dim=1, descending=True)
+            kept = _truncated(ranked, kept.gather(1, order), top_k, top_p, min_p, sglang)
+            kept = torch.empty_like(kept).scatter_(1, order, kept)
+        kept = kept.scatter(1, table.sampled, 1.0)
+    return torch.where(is_masked[:, None], table.in_mask, kept) if is_masked.any() else kept
+
+
+def _truncated(
+    ranked: Tensor, counts: Tensor, top_k: Tensor | None, top_p: Tensor | None, min_p: Tensor | None, sglang: Tensor
+) -> Tensor:
+    """vLLM measures top-p on what the other filters left, and SGLang on the whole distribution."""
+    odds, kept = (ranked - ranked[:, :1]).clamp(min=-60).exp(), counts
+    if min_p is not None:
+        kept = kept * (odds >= min_p)
+    if top_k is not None:
+        within = (top_k.round() - (counts.cumsum(dim=1) - counts)).clamp(min=0)
+        edge = ranked.gather(1, (within > 0).sum(dim=1, keepdim=True) - 1)
+        is_tied = (ranked == edge) & (counts == 1)  # common among bf16 logits, and engines keep them all
+        kept = torch.where(is_tied, kept, kept.minimum(within))
+    if top_p is not None:
+        mass = odds * kept
+        base = torch.where(sglang, odds * counts, mass).sum(dim=1, keepdim=True)
+        room = torch.where(top_p < 1, top_p, torch.inf) * base - (mass.cumsum(dim=1) - mass)
+        kept = kept.minimum((room / odds).ceil().clamp(min=0))
+    return kept

@@ -1,0 +1,172 @@
+"""Fitting a hypothesis to the sampler's logprobs: stepwise selection under a penalised Cauchy likelihood.
+
+A token whose log-odds are off by e costs log(1 + (e / scale)^2), where `scale` is the rounding noise. The heavy tail
+keeps a flipped route or a token on the edge of a nucleus from deciding anything. A departure from the declared
+settings must earn a fixed price, which luck cannot, and a price per token, which a negligible bias cannot however
+many tokens there are.
+"""
+
+import math
+from collections.abc import Iterator
+from functools import cache
+from itertools import combinations, product
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from replay.diagnostics.doctor.hypothesis import AS_DECLARED, Hypothesis, errors_under, log_odds, predict
+from replay.diagnostics.doctor.table import MAX_SHIFT, Table
+
+# In nats: a likelihood ratio of 160,000, against the few hundred hypotheses that get tried.
+DECISIVE = 12.0
+# What an effect of two thirds of the rounding noise gains on each token.
+NOTICEABLE = 0.15
+
+_SEARCHED_ROWS = 512
+_REFINED_CANDIDATES = 3
+_MOST_STEPS = 8
+_HALVINGS = 7
+_TIES_AT_TOP_K = 0.15
+
+
+class _Axis(NamedTuple):
+    low: float
+    high: float
+    step: float
+    is_logarithmic: bool
+    grid: tuple[float, ...]
+
+
+def _both_ways(*sizes: float) -> tuple[float, ...]:
+    return tuple(sign * size for size in sizes for sign in (1, -1))
+
+
+_FACTORS = tuple(map(math.exp, _both_ways(0.03, 0.08, 0.16, 0.28, 0.45, 0.7, 1.1, 1.7)))
+_OFF = 1e7
+_AXES = {
+    "temperature": _Axis(0.02, 8.0, 0.08, True, _FACTORS),
+    "temperature_factor": _Axis(0.1, 8.0, 0.08, True, _FACTORS),
+    "logprob_divisor": _Axis(0.1, 8.0, 0.08, True, _FACTORS[4:]),
+    "top_k": _Axis(1, _OFF, 0.25, True, (1, 2, 3, 5, 8, 12, 20, 32, 50, 75, 100, 200, 500, 2000, _OFF)),
+    "top_p": _Axis(0.05, 1.0, 0.04, False, (0.3, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.95, 0.98, 0.995, 1.0)),
+    "min_p": _Axis(1e-6, 0.95, 0.4, True, (1e-6, 0.002, 0.01, 0.02, 0.05, 0.1, 0.2, 0.4, 0.7)),
+    "repetition_penalty": _Axis(0.2, 8.0, 0.04, True, (0.8, 0.95, 1.0, 1.02, 1.05, 1.1, 1.2, 1.3, 1.5, 2.0)),
+    "presence_penalty": _Axis(-8.0, 8.0, 0.1, False, (0.0, *_both_ways(0.1, 0.3, 0.6, 1.0, 1.6))),
+    "frequency_penalty": _Axis(-8.0, 8.0, 0.05, False, (0.0, *_both_ways(0.03, 0.1, 0.25, 0.5, 1.0))),
+}
+# A choice among two or three is cheaper than a fitted number, and wins where both say the same.
+_RELATIVE_PRICE = {"kind": 0.75, "engine": 0.5}
+
+
+def costs(table: Table, hypothesis: Hypothesis, scale: float) -> Tensor:
+    """[N] negative log-likelihoods, up to a constant. A token that a shift leaves without a logprob is off by 1."""
+    gaps = log_odds(table.sampler_logprobs(hypothesis.shift or 0)) - log_odds(predict(table, hypothesis))
+    return (gaps.nan_to_num(1.0).clamp(-1e3, 1e3) / scale).square().log1p()
+
+
+class Search:
+    def __init__(self, table: Table, scale: float, price_per_token: float) -> None:
+        rows = errors_under(table, AS_DECLARED).isfinite().nonzero().flatten()
+        if len(rows) > _SEARCHED_ROWS:
+            rows = rows[torch.linspace(0, len(rows) - 1, _SEARCHED_ROWS).long()]
+        self._table, self._scale = table[rows], scale
+        self._price = max(DECISIVE, price_per_token * len(rows))
+        self._objective = cache(self._priced_cost)
+
+    def fit(self) -> Hypothesis:
+        best = AS_DECLARED
+        for _ in range(_MOST_STEPS if len(self._table) else 0):
+            if self._objective(best) - self._price_of(best) < self._price / 2:
+                break  # too little is left to pay for anything
+            step = self.prune(min(self._additions(best), key=self._objective, default=best))
+            if self._objective(step) >= self._objective(best):
+                break
+            best = step
+        return best
+
+    def prune(self, hypothesis: Hypothesis) -> Hypothesis:
+        """Drop the departures that do not earn their price once the others are fitted without them."""
+        while hypothesis.departures and len(self._table):
+            smaller = [self._refine(hypothesis.changed(**{name: None})) for name in hypothesis.departures]
+            best = min(*smaller, AS_DECLARED, key=self._objective)
+            if self._objective(best) > self._objective(hypothesis):
+                return hypothesis
+            hypothesis = best
+        return AS_DECLARED
+
+    def _additions(self, current: Hypothesis) -> list[Hypothesis]:
+        """The most promising ways of departing in one more respect, each refined along with what is there."""
+        coarse = [
+            min((current.changed(**change) for change in changes), key=self._objective)
+            for changes in self._moves(current)
+        ]
+
+        def cost(hypothesis: Hypothesis) -> float:
+            return self._objective(hypothesis) - self._price_of(hypothesis)
+
+        # Where nothing was fitted yet, no other value can make up for a move that gains next to nothing.
+        promising = [each for each in coarse if current.departures or cost(each) < cost(current) - self._price / 4]
+        return [self._refine(each) for each in sorted(promising, key=self._objective)[:_REFINED_CANDIDATES]]
+
+    def _moves(self, current: Hypothesis) -> Iterator[list[dict[str, Any]]]:
+        temperatures = self._table.declared("temperature")
+        yield [{"kind": kind} for kind in ("processed", "raw", "tempered")]
+        yield [{"shift": int(shift)} for shift in _both_ways(*range(1, MAX_SHIFT + 1))]
+        yield [{"engine": engine} for engine in ("vllm", "sglang")]
+        yield [{"temperature": factor * float(temperatures.median())} for factor in _FACTORS]
+        yield [{"repetition_penalty": value, "engine": "sglang"} for value in _AXES["repetition_penalty"].grid]
+        skipped = {"temperature"} | (set() if len(temperatures.unique()) > 1 else {"temperature_factor"})
+        if self._table.has_mask.all() and current.kind in (None, "processed"):
+            skipped |= {"top_k", "top_p", "min_p"}
+        for name, axis in _AXES.items():
+            if name not in skipped:
+                yield [{name: value} for value in axis.grid]
+
+    def _refine(self, best: Hypothesis) -> Hypothesis:
+        """Pattern search. It also steps diagonally, because temperature and truncation can stand in for each other."""
+        names = [name for name in best.departures if name in _AXES]
+        directions = [{name: sign} for name in names for sign in (1, -1)]
+        directions += [
+            dict(zip(pair, signs, strict=True))
+            for pair in combinations(names, 2)
+            for signs in product((1, -1), repeat=2)
+        ]
+        for halving in range(_HALVINGS):
+            start = None
+            while start != best:
+                start = best
+                for direction in directions:
+                    best = min(best, _stepped(best, direction, 0.5**halving), key=self._objective)
+        return self._rounded(best, names)
+
+    def _rounded(self, best: Hypothesis, names: list[str]) -> Hypothesis:
+        """People choose round settings, so take the roundest value that fits as well."""
+        for name in names:
+            for digits in (1, 2, 3):
+                value = float(f"{getattr(best, name):.{digits}g}")
+                if self._objective(rounder := best.changed(**{name: value})) <= self._objective(best) + 1:
+                    best = rounder
+                    break
+        return best
+
+    def _price_of(self, hypothesis: Hypothesis) -> float:
+        return self._price * sum(_RELATIVE_PRICE.get(name, 1.0) for name in hypothesis.departures)
+
+    def _priced_cost(self, hypothesis: Hypothesis) -> float:
+        if hypothesis.top_k is not None:
+            # Ties among bf16 logits make a sampler keep a few more than its top-k.
+            excess = hypothesis.top_k / self._table.declared("top_k") - 1
+            if ((excess >= 0) & (excess < _TIES_AT_TOP_K)).all():
+                return 1e30
+        return float(costs(self._table, hypothesis, self._scale).sum()) + self._price_of(hypothesis)
+
+
+def _stepped(hypothesis: Hypothesis, direction: dict[str, int], size: float) -> Hypothesis:
+    changes = {}
+    for name, sign in direction.items():
+        axis, value = _AXES[name], getattr(hypothesis, name)
+        step = sign * size * axis.step
+        value = min(max(value * math.exp(step) if axis.is_logarithmic else value + step, axis.low), axis.high)
+        changes[name] = round(value) if name == "top_k" else value
+    return hypothesis.changed(**changes)
