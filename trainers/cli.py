@@ -1,6 +1,7 @@
 """The command line of `train.py` and `python -m trainers`."""
 
 import argparse
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -58,6 +59,7 @@ def run() -> None:
 
 def _quieten_libraries() -> None:
     """Their bars would break up the run's own, once for each rank and each checkpoint. Downloads keep theirs."""
+    os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
     from huggingface_hub.utils import are_progress_bars_disabled, enable_progress_bars
     from transformers.utils import logging
 

@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import replay
+from replay.diagnostics.report.runs import METRICS_FILE
 from replay.errors import ReplayError
 from replay.rollouts import Experience
 from trainers import ranks
 from trainers.config.load import dump_config, load_config
 from trainers.config.schema import Config
 
-METRICS_FILE = "metrics.jsonl"
 _CONFIG_FILE = "config.yaml"
 _LOCK_FILE = ".lock"
 # With one of these changed, the checkpoint's weights, optimiser state or data position would mean something else.

@@ -1,14 +1,16 @@
-"""Where a step's numbers go: metrics.jsonl, and wandb through accelerate's tracker."""
+"""Where a step's numbers go: metrics.jsonl, the HTML report, and the wandb run of accelerate's tracker."""
 
 import json
-import math
 import os
 from pathlib import Path
 from typing import Any
 
 from accelerate import Accelerator
 
+from replay.diagnostics.report import write_report
+from replay.diagnostics.report.runs import METRICS_FILE, TOKENS_FILE
 from replay.errors import ReplayError
+from replay.integrations.monitor import Monitor
 from replay.metrics import Metrics, Reduced
 from replay.rollouts import Batch
 from replay.scoring import Scores
@@ -16,7 +18,7 @@ from trainers import ranks
 from trainers.checkpoints import Progress
 from trainers.config.schema import Config
 from trainers.console import say
-from trainers.run_folder import METRICS_FILE, write_atomically
+from trainers.run_folder import write_atomically
 
 
 class Tracker:
@@ -24,26 +26,26 @@ class Tracker:
 
     def __init__(self, config: Config, accelerator: Accelerator, folder: Path, start: Progress, tokenizer: Any) -> None:
         self._accelerator = accelerator
-        self._file = folder / METRICS_FILE
-        ranks.on_main_rank(lambda: _forget_after(self._file, start.step))
+        self._folder = folder
+        ranks.on_main_rank(lambda: _forget_after(folder, start.step))
         self.wandb_id: str | None = ranks.on_main_rank(lambda: self._start_wandb(config, folder, start.wandb_id))
+        run = accelerator.get_tracker("wandb", unwrap=True) if accelerator.trackers else None
+        self._monitor = Monitor(tokenizer=tokenizer, output_dir=folder, run=run)
 
     def observe(self, batch: Batch, scores: Scores) -> None:
         """A micro-batch of the step, scored before the step changed any weight."""
+        self._monitor.observe(batch, scores)
 
     def log(self, step: int, metrics: Metrics) -> Reduced:
-        values = metrics.reduce()
-        if self._accelerator.is_main_process:
-            finite = {key: value if math.isfinite(value) else None for key, value in values.items()}
-            with self._file.open("a") as file:
-                file.write(json.dumps({"step": step, **finite}) + "\n")
-            self._accelerator.log(dict(values), step=step, log_kwargs={"wandb": {"commit": True}})
-        return values
+        return self._monitor.log(metrics, step)
 
     def close(self) -> None:
+        self._monitor.close()
         # `end_training` would also destroy a process group that the caller may own.
         for tracker in self._accelerator.trackers:
             tracker.finish()
+        if self._accelerator.is_main_process and (self._folder / METRICS_FILE).stat().st_size:
+            say(f"The report is in {write_report(self._folder, self._folder / 'report.html')}")
 
     def _start_wandb(self, config: Config, folder: Path, run_id: str | None) -> str | None:
         if config.wandb.mode == "disabled":
@@ -53,9 +55,7 @@ class Tracker:
         mode = "offline" if config.wandb.mode == "offline" else os.environ.get("WANDB_MODE", "online")
         if mode == "online" and not wandb.login(prompt=False, verify=False):
             mode = "offline"
-            say(
-                f"There is no wandb login, so this run logs offline. To upload: wandb sync {folder}/wandb/offline-*"
-            )
+            say(f"There is no wandb login, so this run logs offline. To upload: wandb sync {folder}/wandb/offline-*")
         options = {
             "id": run_id,
             "resume": "allow" if run_id and mode == "online" else None,
@@ -72,7 +72,9 @@ class Tracker:
         return self._accelerator.get_tracker("wandb", unwrap=True).id
 
 
-def _forget_after(file: Path, step: int) -> None:
+def _forget_after(folder: Path, step: int) -> None:
     """Steps past the checkpoint will be taken again. A crash may also have cut the last line short."""
+    (folder / TOKENS_FILE).unlink(missing_ok=True)
+    file = folder / METRICS_FILE
     lines = file.read_text().splitlines(keepends=True) if file.exists() and step else []
     write_atomically(file, "".join(line for line in lines if line.endswith("\n") and json.loads(line)["step"] <= step))

@@ -1,5 +1,5 @@
 # The quick start, which is what a run without a model.name does. Its model and prompts are made on the spot.
-steps: 60
+steps: 40
 
 model:
   dtype: float32
@@ -19,10 +19,10 @@ reward:
   functions: [trainers.quickstart.task:exact]
 
 optimizer:
-  lr: 3.0e-4
+  lr: 4.0e-4
 
 evaluation:
-  every: 20
+  every: 10
 
 check:
   summary: true

@@ -1,13 +1,14 @@
 """Play prompts out against a sampler, for one turn or for several with an environment."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import replay
 from replay.errors import ReplayError, warn_once
 from replay.metrics import Metrics
 from replay.rollouts import Experience, Sampling
+from replay.rollouts.experience import relabel
 from trainers.config.schema import Config
 from trainers.functions import UserFunction
 from trainers.samplers import Request, Sampler, derive_seed
@@ -139,4 +140,5 @@ def _finish(dialogue: _Dialogue) -> Episode:
     experience = dialogue.turns[0] if len(dialogue.turns) == 1 else replay.join(dialogue.turns)
     is_plain = isinstance(prompt.content, str)
     completion = "".join(message["content"] for message in dialogue.messages) if is_plain else dialogue.messages
-    return Episode(replace(experience, origin=prompt.origin), prompt.content, completion, prompt.columns)
+    relabel(experience, origin=prompt.origin)
+    return Episode(experience, prompt.content, completion, prompt.columns)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import replay
 from replay import scoring
-from replay.errors import ReplayError
+from replay.errors import ReplayError, warn_once
 from replay.metrics import Metrics
 from replay.metrics.collective import gather_json
 from replay.rollouts import Experience, Sampling
@@ -26,7 +26,7 @@ _UNFINISHED = ("abort", "nan", "unfinished")
 
 
 class RecordedSource(Source):
-    """Groups are the samples that share a `group`, or else a prompt. Each step takes the next `rollout.groups`."""
+    """A group is the samples of one response, or those given one `group`. Each step takes the next `rollout.groups`."""
 
     def __init__(self, config: Config, policy: Policy, folder: Path, first_step: int, first_position: int) -> None:
         self._config = config
@@ -40,7 +40,12 @@ class RecordedSource(Source):
             groups.setdefault(label, {})[index] = reward
         self._groups = list(groups.values())
         if all(reward is None for _, _, reward in found):
-            raise ReplayError(f"No sample of {config.data.rollouts} got a reward. See the warning above for why.")
+            raise ReplayError(f"No sample of {config.data.rollouts} got a finite reward. Check reward.functions.")
+        if all(len(set(group.values()) - {None}) < 2 for group in self._groups):
+            warn_once(
+                f"No group of {config.data.rollouts} has two different rewards, so every advantage is 0. Samples "
+                "are compared within a response; give records the same `group` to compare them across responses."
+            )
         self._order = DataOrder(len(self._groups), config, first_step, first_position)
         self._check = AgreementCheck(config, policy, folder)
         if config.check.samples and first_step == 0:  # Later, the policy has rightly moved away from the recording.

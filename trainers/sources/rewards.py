@@ -2,18 +2,19 @@
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
 from replay.errors import ReplayError, warn_once
 from replay.metrics import Metrics
 from replay.rollouts import Experience
+from replay.rollouts.experience import relabel
 from trainers.config.schema import Config
 from trainers.functions import UserFunction
 from trainers.sources.base import Episode
 
 MATHS = "trainers.maths:correct"
+_LARGEST_FLOAT32 = 3e38
 _KEYWORDS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 
 
@@ -33,7 +34,7 @@ class Rewards:
             function.check_keywords({*_KEYWORDS, *columns})
 
     def __call__(self, episodes: Sequence[Episode], step: int) -> tuple[list[Experience | None], Metrics]:
-        """Each episode's experience with its reward, or `None` where it is dropped."""
+        """Set each experience's reward, and return them with `None` in place of those that are dropped."""
         parts: list[list[float]] = [[] for _ in episodes]
         metrics = Metrics()
         for function, weight in zip(self._functions, self._weights, strict=True):
@@ -43,10 +44,9 @@ class Rewards:
             for own, value in zip(parts, values, strict=True):
                 if value is not None:
                     own.append(weight * value)
-        rewarded = [
-            replace(episode.experience, reward=sum(own)) if own and abs(sum(own)) < 1e38 else None
-            for episode, own in zip(episodes, parts, strict=True)
-        ]
+        for episode, own in zip(episodes, parts, strict=True):
+            relabel(episode.experience, reward=sum(own) if own and abs(sum(own)) < _LARGEST_FLOAT32 else None)
+        rewarded = [None if episode.experience.reward is None else episode.experience for episode in episodes]
         return rewarded, metrics + Metrics.sum("reward/dropped_samples", rewarded.count(None))
 
     def _apply(

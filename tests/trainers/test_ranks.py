@@ -1,0 +1,132 @@
+"""Two gloo ranks against one process. All runs share one launch, since a launch costs more than they do."""
+
+import math
+import os
+import signal
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin
+
+from replay import ReplayError
+from tests.distributed import run_ranks
+from tests.trainers.runs import ONE_SGD_STEP, assert_same_weights, distance, mean_id, rows, run, untimed
+from trainers.ranks import rank
+
+NORMALISED = "loss={weight: {name: truncate, normalize: true}, kl: {coef: 0.1}, load_balancing: 0.1}"
+COMPARED = ["uneven", "one_sequence", "some_routes", "normalised", "online", "fsdp", "fsdp_lora", "fsdp_one_sequence"]
+
+
+@contextmanager
+def sharded():
+    """accelerate will not choose FSDP2 on a CPU. Told afterwards that it has, it runs its real FSDP2 code."""
+
+    def build(**options):
+        accelerator = Accelerator(**options)
+        accelerator.state.fsdp_plugin = FullyShardedDataParallelPlugin(
+            fsdp_version=2, auto_wrap_policy="transformer_based_wrap", cpu_ram_efficient_loading=False
+        )
+        if accelerator.mixed_precision != "no":
+            accelerator.state.fsdp_plugin.set_mixed_precision(accelerator.mixed_precision)
+        accelerator.state.distributed_type = DistributedType.FSDP
+        assert accelerator.is_fsdp2
+        return accelerator
+
+    with mock.patch("trainers.launch.Accelerator", build):
+        yield
+
+
+def nan_on_rank_1(tokens):
+    return tokens.logprobs * (math.nan if rank() else 1)
+
+
+def signal_on_rank_1(completion_ids):
+    if rank():
+        signal.raise_signal(signal.SIGTERM)
+    return mean_id(completion_ids)
+
+
+def wrong_on_rank_1(completion_ids):
+    return [] if rank() else mean_id(completion_ids)
+
+
+def scenarios(shop, folder):
+    samples = shop.experiences
+    silent = [replace(e, action_mask=[False] * e.completion_length) for e in samples[1:]]
+    lonely = (*shop.with_rollouts(folder / "lonely.parquet", [samples[0], *silent]), *ONE_SGD_STEP)
+    mixed = [e if e.group == 0 else replace(e, routed_experts=None) for e in samples]
+    two_steps = (*ONE_SGD_STEP, "steps=2", "optimizer.lr=0.05")
+    half = (*shop.online, "model.dtype=bfloat16", "check.samples=1", "optimizer.lr=1e-5")
+    return {
+        "uneven": (*shop.recorded, *two_steps, "batch={micro_tokens: 20, minibatches: 2}"),
+        "one_sequence": lonely,
+        "some_routes": (*shop.with_rollouts(folder / "mixed.parquet", mixed), *ONE_SGD_STEP),
+        "normalised": (*shop.recorded, *two_steps, NORMALISED, "batch.micro_tokens=20"),
+        "online": (*shop.online, *two_steps, "check.samples=1", "checkpoint.rollouts_every=1"),
+        "fsdp": (*shop.online, *two_steps, NORMALISED, "batch.micro_tokens=20", "model.gradient_checkpointing=true"),
+        "fsdp_lora": (*shop.recorded, *two_steps, "model.lora.rank=4", "loss.kl.coef=0.1"),
+        "fsdp_one_sequence": lonely,
+        "fsdp_straight": (*half, "steps=2"),
+        "fsdp_resumed": (*half, "steps=1"),
+        "fsdp_resumed again": (*half, "steps=2", "resume=true"),
+        "fsdp_handed_over": (*shop.recorded, "steps=1"),
+        "nan": (*shop.recorded, "steps=1", f"loss.objective={__name__}:nan_on_rank_1"),
+        "signal": (*shop.online, f"reward.functions=[{__name__}:signal_on_rank_1]"),
+        "error": (*shop.online, f"reward.functions=[{__name__}:wrong_on_rank_1]"),
+    }
+
+
+def run_all(_, folder, plans):
+    os.environ.update(LOCAL_WORLD_SIZE="2", MASTER_ADDR="127.0.0.1")
+    outcomes = {}
+    for name, settings in plans.items():
+        with sharded() if name.startswith("fsdp") else nullcontext():
+            try:
+                outcomes[name] = run(folder / name.split()[0], *settings)
+            except ReplayError as error:
+                outcomes[name] = str(error)
+    return outcomes
+
+
+@pytest.fixture(scope="module")
+def launched(shop, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    plans = scenarios(shop, folder)
+    outcomes = run_ranks(run_all, folder, plans)
+    assert [name for name in plans if isinstance(outcomes[0][name], str)] == ["error"], outcomes[0]
+    return folder, plans, outcomes
+
+
+@pytest.mark.parametrize("name", COMPARED)
+def test_two_ranks_give_the_weights_and_metrics_of_one(launched, tmp_path, name):
+    folder, plans, _ = launched
+    run(tmp_path, *plans[name])
+    assert_same_weights(folder / name, tmp_path, atol=3e-6)
+    for shared, alone in zip(rows(folder / name), rows(tmp_path), strict=True):
+        assert untimed(shared) == pytest.approx(untimed(alone), rel=1e-3, abs=1e-5)
+        assert alone["train/grad_norm"] > 0.01
+
+
+def test_a_sharded_run_resumes_exactly_and_saves_its_fp32_weights(launched, shop):
+    folder = launched[0]
+    assert_same_weights(folder / "fsdp_resumed", folder / "fsdp_straight")
+    assert 0 < distance(folder / "fsdp_straight", shop.folder) < 3e-5
+
+
+def test_a_sharded_checkpoint_resumes_in_one_process(launched, shop, tmp_path):
+    run(launched[0] / "fsdp_handed_over", *shop.recorded, "steps=2", "resume=true")
+    run(tmp_path, *shop.recorded, "steps=2")
+    assert_same_weights(launched[0] / "fsdp_handed_over", tmp_path, atol=2e-5)
+
+
+def test_one_ranks_bad_gradient_skips_the_update_on_all(launched, shop):
+    assert_same_weights(launched[0] / "nan", shop.folder)
+    assert rows(launched[0] / "nan")[0]["train/skipped_updates"] == 1
+
+
+def test_one_ranks_signal_or_error_stops_all(launched):
+    for outcomes in launched[2]:
+        assert (outcomes["signal"].step, outcomes["signal"].signal) == (1, signal.SIGTERM)
+        assert "returned 0 rewards" in outcomes["error"]
