@@ -95,6 +95,8 @@ class Decoder:
 
     def check_routes_are_uniform(self) -> None:
         """One endpoint of one server gives routes for all of its samples or for none, so a gap means they were lost."""
+        if "routes" in self._require:
+            return  # Each gap has been reported already.
         for (engine, endpoint, has_routes), origin in self._first_seen.items():
             if not has_routes and (engine, endpoint, True) in self._first_seen:
                 cure = how_to_get("routes", engine)

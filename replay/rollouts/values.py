@@ -138,9 +138,8 @@ def _flat_integers(values: list) -> np.ndarray | None:
         result = np.frombuffer(array("q", values), np.int64)
     except (TypeError, OverflowError):
         return None
-    # Python counts True as 1, so look again at the few entries that could have been booleans.
-    suspects = np.flatnonzero((result == 0) | (result == 1)).tolist()
-    return result.astype(bool) if any(type(values[index]) is bool for index in suspects) else result
+    # Python counts True as 1.
+    return result.astype(bool) if result.min(initial=2) < 2 and bool in set(map(type, values)) else result
 
 
 def _array(values: Any, name: str, ndim: int | None) -> np.ndarray:

@@ -19,6 +19,7 @@ from replay.rollouts.values import brief, located, untrusted
 
 FILE_IN_FOLDER = "rollouts.arrow"
 _PARQUET_MAGIC, _ARROW_MAGIC = b"PAR1", b"\xff\xff\xff\xff"
+_ARROW_END = _ARROW_MAGIC + bytes(4)
 _TEXT_SUFFIXES = (".json", ".jsonl", ".ndjson", ".sse", ".gz", ".xz", ".bz2", ".csv", ".txt")
 _BYTES_PER_BATCH = 2**21
 
@@ -67,12 +68,10 @@ class SavedFile(Sequence[Experience]):
     """Memory-mapped. A row is read and validated when it is asked for."""
 
     def __init__(self, path: Path, start: bytes) -> None:
-        import pyarrow as pa
-
         self._path = path
         try:
             self._table: Any = _ParquetTable(path) if start[:4] == _PARQUET_MAGIC else _arrow_table(path)
-        except (pa.ArrowException, OSError, ValueError, LookupError, TypeError) as error:
+        except Exception as error:  # Damaged metadata raises errors of any type inside `datasets`.
             raise ReplayError(f"{path} cannot be read ({str(error)[:200]}). Was it copied whole?") from None
         columns = self._table.column_names
         with located(str(path)):
@@ -110,6 +109,11 @@ class SavedFile(Sequence[Experience]):
 def _arrow_table(path: Path) -> Any:
     from datasets import Dataset
 
+    with path.open("rb") as file:
+        file.seek(-len(_ARROW_END), os.SEEK_END)
+        # Without this, a file cut between two batches would read as a shorter one.
+        if file.read() != _ARROW_END:
+            raise EOFError("its end marker is missing")
     return Dataset.from_file(str(path)).data
 
 

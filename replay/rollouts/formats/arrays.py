@@ -3,6 +3,7 @@
 import io
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,15 @@ import numpy as np
 from replay.errors import ReplayError
 from replay.rollouts.values import as_list, brief, integer
 
-Base64 = str | bytes | bytearray | memoryview
+
+@dataclass(frozen=True, repr=False)
+class Decoded:
+    """Base64 that the JSON reader has already decoded."""
+
+    data: bytes
+
+
+Base64 = str | bytes | bytearray | memoryview | Decoded
 NPY_MAGIC = b"\x93NUMPY"
 _NPY_HEADER_LIMIT = 1024
 
@@ -18,6 +27,8 @@ _NPY_HEADER_LIMIT = 1024
 def from_base64(text: Any, name: str) -> bytes:
     import pybase64
 
+    if isinstance(text, Decoded):
+        return text.data
     if not isinstance(text, Base64):
         raise ReplayError(f"{name} must be base64 text, not {brief(text)}.")
     try:

@@ -5,10 +5,11 @@ import json
 import re
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from replay.errors import ReplayError
+from replay.rollouts.formats.arrays import Decoded, from_base64
 from replay.rollouts.values import brief
 
 Text = str | bytes | bytearray | memoryview
@@ -30,7 +31,7 @@ def parse_text(text: Text) -> list[Any]:
 
 
 def parse_json(data: bytes) -> Any:
-    """Long base64 routes come back as views into `data`: most of a response is never parsed or copied."""
+    """Long base64 routes come back decoded: most of a response never becomes a Python string."""
     rest, blobs = _cut_routes(data)
     if blobs:
         try:
@@ -108,14 +109,13 @@ def _encode(text: str) -> bytes:
 
 
 def _loads(data: bytes) -> Any:
-    import orjson
+    # As fast as orjson here, without reserving twelve times the text's size, and it reads Python's NaN and -Infinity.
+    from pydantic_core import from_json
 
     with collector_paused():
-        try:
-            return orjson.loads(data)
-        except orjson.JSONDecodeError:
-            pass
-        # Python servers write NaN and -Infinity, which only the standard library's parser reads.
+        with suppress(ValueError):
+            return from_json(data, cache_strings="keys")
+        # The standard library says where the fault is, and accepts half a surrogate pair in a token's text.
         try:
             return json.loads(data)
         except json.JSONDecodeError as error:
@@ -144,23 +144,26 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def _cut_routes(data: bytes) -> tuple[bytes, dict[str, memoryview]]:
+def _cut_routes(data: bytes) -> tuple[bytes, dict[str, Decoded]]:
     kept: list[bytes | memoryview] = []
-    blobs: dict[str, memoryview] = {}
+    blobs: dict[str, Decoded] = {}
     view, copied_to, position = memoryview(data), 0, 0
     while len(data) > _CUT_ABOVE and (match := _ROUTES.search(data, position)):
         start, position = match.end(), data.find(b'"', match.end())
         if position < 0:
             break
-        if position - start > _CUT_ABOVE and data.find(b"\\", start, position) < 0:
+        if position - start <= _CUT_ABOVE:
+            continue
+        # What is not plain base64 stays in the text: it may hold JSON escapes, or its error needs a sample's name.
+        with suppress(ReplayError):
             mark = f"{_CUT_MARK}{len(blobs)}"
-            blobs[mark] = view[start:position]
+            blobs[mark] = Decoded(from_base64(view[start:position], "routed_experts"))
             kept += [view[copied_to:start], mark.encode()]
             copied_to = position
     return (b"".join([*kept, view[copied_to:]]) if blobs else data), blobs
 
 
-def _restore_routes(value: Any, blobs: dict[str, memoryview]) -> None:
+def _restore_routes(value: Any, blobs: dict[str, Decoded]) -> None:
     """Move each blob back to its mark. One that lay anywhere but in a response stays in `blobs`."""
     pending = [(value, False)]
     while pending:
