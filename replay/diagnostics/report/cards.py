@@ -52,7 +52,7 @@ def _card(panel: Panel, runs: Sequence[Run]) -> Card:
         key = panel.keys[0]
         return Card(
             panel.title,
-            panel.entry.meaning,
+            panel.meaning,
             "figure",
             figures.curve(panel, runs) or {},
             keys=panel.keys if panel.title != key else (),

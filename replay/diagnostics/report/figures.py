@@ -175,7 +175,10 @@ def _crossed_bounds(panel: Curve, values: Sequence[float]) -> list[dict[str, Any
     low, high = panel.entry.healthy
     crossed = [low] if low is not None and min(values) < low else []
     crossed += [high] if high is not None and max(values) > high else []
-    return [{"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": y, "y1": y, "line": _BOUND} for y in crossed]
+    return [
+        {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": y, "y1": y, "line": _BOUND, "layer": "between"}
+        for y in crossed
+    ]
 
 
 def _trace(index: int, run: Run, **settings: Any) -> dict[str, Any]:

@@ -13,15 +13,20 @@ from replay.metrics import REGISTRY, Entry, describe
 
 @dataclass(frozen=True)
 class Curve:
-    """Metrics against the step."""
+    """Metrics against the step. A curve of several keys has a `note`, since no one entry describes it."""
 
     title: str
     keys: tuple[str, ...]
     log_scale: bool = False
+    note: str = ""
 
     @property
     def entry(self) -> Entry:
         return describe(self.keys[0]) or Entry(self.keys[0], "")
+
+    @property
+    def meaning(self) -> str:
+        return self.note or self.entry.meaning
 
 
 @dataclass(frozen=True)
@@ -77,7 +82,7 @@ HEALTH = Section(
         Curve("Mean ratio", ("mismatch/ratio_mean",)),
         Curve("Tokens beyond a ratio of 2", ("mismatch/beyond_2_share",)),
         Curve("Effective sample size", ("mismatch/ess",)),
-        Curve("Ratio, percentiles 99 and 1", ("mismatch/ratio_p99", "mismatch/ratio_p01")),
+        Curve("Tails of the ratio", ("mismatch/ratio_p99", "mismatch/ratio_p01"), note="Percentiles 99 and 1."),
     ),
 )
 MISMATCH = Section(
@@ -87,6 +92,7 @@ MISMATCH = Section(
     (
         View.PROBABILITIES,
         View.ROUTER_MAP,
+        View.COMPLETIONS,
         View.LOG_RATIOS,
         Profile("k1 by sampler probability", "mismatch_by_probability/k1_*", "sampler probability"),
         Profile("k3 by sampler probability", "mismatch_by_probability/k3_*", "sampler probability"),
@@ -96,7 +102,6 @@ MISMATCH = Section(
         Curve("Router disagreement", ("routing/disagreement",)),
         Curve("Routes replayed", ("routing/replayed_share",)),
         Curve("Supports of one token", ("support/single_share",)),
-        View.COMPLETIONS,
         View.WORST_TOKENS,
     ),
 )
@@ -166,4 +171,4 @@ def as_text(key: str, value: float) -> str:
     if 1000 <= abs(value) < 1e9:
         return f"{value:,.0f}"
     # Near 1, three digits would hide how far a ratio is from it.
-    return f"{value:.{5 if 0.9 < value < 1.1 else 3}g}"
+    return f"{value:.{5 if 'ratio' in key and 0.9 < value < 1.1 else 3}g}"

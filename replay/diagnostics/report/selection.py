@@ -54,13 +54,15 @@ class Scored:
 
 def take_snapshot(step: int, sequences: Sequence[Scored], log_ratios: Histogram | None) -> Snapshot:
     live = [sequence for sequence in sequences if sequence.live.any()]
+    # Once a policy is sure of itself, a group is one completion many times over.
+    distinct = list({(each.origin, each.sampler.tobytes()): each for each in live}.values())
     return Snapshot(
         step=step,
         log_ratios=log_ratios,
         pairs=_pairs(live) if live else [],
         router_map=_router_map(sequences),
-        worst_tokens=_worst_tokens(live),
-        completions=[_completion(sequence) for sequence in _worst_and_typical(live)],
+        worst_tokens=_worst_tokens(distinct),
+        completions=[_completion(sequence) for sequence in _worst_and_typical(distinct)],
     )
 
 

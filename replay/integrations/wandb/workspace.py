@@ -66,7 +66,7 @@ def _section(section: Section) -> Any:
 
 
 def _legend(section: Section) -> Any:
-    meanings = [f"- **{panel.title}**: {panel.entry.meaning}" for panel in section.panels if isinstance(panel, Curve)]
+    meanings = [f"- **{panel.title}**: {panel.meaning}" for panel in section.panels if isinstance(panel, Curve)]
     return panels.MarkdownPanel(markdown="\n".join([section.advice, "", *meanings]))
 
 
