@@ -52,6 +52,8 @@ class Choice:
 
     def _observe(self, scores: Tensor, affinities: Tensor | None) -> None:
         num_experts = scores.shape[-1]
+        if affinities is not None and affinities.shape[:-1].numel() != scores.shape[:-1].numel():
+            affinities = None  # an activation of something other than the tokens
         source = scores if affinities is None else affinities[..., :num_experts]
         source = source if self.keep_probabilities else source.detach()
         source = source.reshape(-1, num_experts).to(torch.promote_types(source.dtype, torch.float32))

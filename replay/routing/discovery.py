@@ -121,6 +121,8 @@ def _routers_in(
     named_like_one = path.rpartition(".")[2] in _ROUTER_NAMES and "experts" in parents[-1]._modules
     if parents and (named_like_one or _ROUTER_CLASS.search(class_name)):
         return [_Found(module, path, parents, ancestors)]
+    if not module._modules:
+        return []
     routers = [
         found
         for name, child in module.named_children()

@@ -92,7 +92,7 @@ def registration(module: nn.Module) -> Registration | None:
 
 def own_class(module: nn.Module) -> type:
     """The module's class without the subclasses that FSDP2 and parametrizations slip in."""
-    return next(cls for cls in type(module).__mro__ if not cls.__module__.startswith(_SUBCLASSING_TOOLS))
-
-
-_SUBCLASSING_TOOLS = ("torch.distributed.", "torch.nn.utils.parametrize")
+    cls = type(module)
+    while cls.__module__.startswith(("torch.distributed.fsdp", "torch.nn.utils.parametrize")):
+        cls = cls.__bases__[-1]
+    return cls

@@ -62,7 +62,7 @@ class RoutingRun:
         trace = self._trace
         if not self._routers:
             return torch.empty(*trace.shape, self._routers.num_layers, 0, dtype=torch.int16, device=trace.device)
-        return self._on_all_layers(trace.used, -1).unflatten(0, trace.shape)
+        return self._on_all_layers(trace.used, -1).unflatten(0, trace.shape).clone()
 
     @property
     def disagreement(self) -> Tensor:
@@ -70,7 +70,7 @@ class RoutingRun:
         trace = self._trace
         if not self._routers:
             return torch.zeros(*trace.shape, self._routers.num_layers, dtype=torch.bool, device=trace.device)
-        return self._on_all_layers(trace.disagreement, False).unflatten(0, trace.shape)
+        return self._on_all_layers(trace.disagreement, False).unflatten(0, trace.shape).clone()
 
     def metrics(self, weights: Tensor | None = None) -> Metrics:
         """The `routing/` metrics; none for a dense model.

@@ -32,11 +32,12 @@ def tap_routers(taps: Sequence[Tap], stack: ExitStack) -> None:
             stack.enter_context(_RouterForward(scope, tap).installed())
 
 
-def tap_checkpoints(taps: Sequence[Tap], stack: ExitStack) -> None:
-    """Make each checkpoint around the routers carry their choices into backward, until `stack` closes."""
+def tap_checkpoints(taps: Sequence[Tap], stack: ExitStack, inside: nn.Module | None = None) -> None:
+    """Make the checkpoints around the routers, or those `inside` one module, carry their choices into backward."""
     below: dict[tuple[nn.Module, str], list[Tap]] = {}
     for tap in taps:
-        for module in tap.site.ancestors:
+        first = 0 if inside is None else tap.site.ancestors.index(inside) + 1
+        for module in tap.site.ancestors[first:]:
             for name in _CHECKPOINT_FUNCTIONS:
                 if name in vars(module):
                     below.setdefault((module, name), []).append(tap)
@@ -102,16 +103,18 @@ class _Checkpoint(Override):
 
     def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         waiting = [(tap.site, tap.choice) for tap in self.taps if tap.choice is not None and tap.choice.own is None]
-        for _, choice in waiting:
-            choice.checkpoint_safe = True
-        region = _Region(function, waiting)
+        if not in_checkpoint():  # an enclosing checkpoint of ours has vouched already, and no other can
+            for _, choice in waiting:
+                choice.checkpoint_safe = True
+        region = _Region(self.module, function, waiting)
         return region.unpack(self.original(region.run, *args, **kwargs))
 
 
 class _Region:
     """A checkpointed function, with the choices that were made in its first run."""
 
-    def __init__(self, function: Callable[..., Any], choices: list[tuple[Site, Choice]]) -> None:
+    def __init__(self, module: nn.Module, function: Callable[..., Any], choices: list[tuple[Site, Choice]]) -> None:
+        self.module = module
         self.function = function
         self.choices = choices
         self.has_run = False
@@ -130,7 +133,7 @@ class _Region:
         taps = [Tap(site, choice) for (site, _), choice in zip(self.choices, pinned, strict=True)]
         with ExitStack() as stack:
             tap_routers(taps, stack)
-            tap_checkpoints(taps, stack)
+            tap_checkpoints(taps, stack, inside=self.module)
             return self._pack(self.function(*args, **kwargs), pinned)
 
     def _pack(self, output: Any, choices: list[Choice]) -> Any:

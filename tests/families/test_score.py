@@ -5,14 +5,14 @@ import dataclasses
 import pytest
 import torch
 
-from replay import Experience, Sampling, Support, collate, score
+from replay import Experience, ReplayError, Sampling, Support, collate, score
 from replay.routing import force_routes
-from tests.families.catalog import FAMILIES, shared
+from tests.families.catalog import FAMILIES, REFUSED, shared
 from tests.routing.helpers import logits_of, random_routes, random_tokens
+from tests.routing.remote_code import XverseBlock, model_with
 
 PROMPT_LENGTH = 4
 TEMPERATURE = 0.8
-every_family = pytest.mark.parametrize("name", sorted(FAMILIES))
 pytestmark = pytest.mark.filterwarnings("ignore::replay.errors.ReplayWarning")  # families that fall back to padding
 
 
@@ -50,10 +50,10 @@ def dense_logprobs(model, sample):
     )
 
 
-@every_family
+@pytest.mark.parametrize("name", [*sorted(FAMILIES), "xverse"])
 @torch.no_grad()
 def test_score_equals_the_models_own_logprobs(name):
-    model = shared(name)
+    model = model_with(XverseBlock) if name == "xverse" else shared(name)
     samples = experiences(model)
     batch = collate(samples)
     expected = torch.cat([dense_logprobs(model, sample) for sample in samples]).float()
@@ -63,7 +63,7 @@ def test_score_equals_the_models_own_logprobs(name):
         assert scores.metrics["routing/replayed_share"] == 1
 
 
-@every_family
+@pytest.mark.parametrize("name", sorted(FAMILIES))
 @torch.no_grad()
 def test_changing_one_sample_never_moves_another(name):
     model = shared(name)
@@ -72,3 +72,12 @@ def test_changing_one_sample_never_moves_another(name):
     before, after = (score(model, collate([sample, *others])).logprobs for sample in (first, changed))
     assert (before[0] - after[0]).abs().max() > 0.01
     torch.testing.assert_close(after[1:], before[1:], rtol=0, atol=5e-6)
+
+
+@pytest.mark.parametrize("name", REFUSED)
+@torch.no_grad()
+def test_a_refused_family_is_scored_only_without_routes(name):
+    model, batch = shared(name), collate(experiences(shared("qwen3_moe")))
+    with pytest.raises(ReplayError, match=name.removesuffix("_text")):
+        score(model, batch)
+    assert (score(model, batch, routes=False).logprobs[batch.mask] < 0).all()

@@ -148,3 +148,11 @@ def test_a_checkpoint_that_cannot_carry_routes_is_refused(reentrant):
     for without_backward in (torch.no_grad, torch.inference_mode):
         with without_backward():
             assert forced_loss(model, A).isfinite()
+
+
+@both_kinds
+def test_our_checkpoints_do_not_vouch_for_one_around_the_whole_model(reentrant):
+    model = tiny_model().train()
+    by_transformers(model, reentrant=False)
+    with pytest.raises(ReplayError, match="direct call"), forcing(model, A):
+        checkpoint(lambda scale: scale * loss_of(model, A), torch.ones((), requires_grad=True), use_reentrant=reentrant)

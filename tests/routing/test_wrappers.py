@@ -6,6 +6,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from replay.routing import find_routers, force_routes, record_routes
 from tests.models import tiny_model
@@ -110,8 +111,6 @@ def test_one_compiled_graph_serves_all_routes_and_spares_ordinary_calls(compiler
 @pytest.mark.parametrize("checkpointing", [None, "transformers", "wrapper"])
 @pytest.mark.parametrize("part", ["model", "layers"])
 def test_compile_with_two_forwards_before_the_backward(compiler, part, checkpointing):
-    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
-
     def gradients(model):
         loss = 0
         for seed in (1, 2):
@@ -135,4 +134,16 @@ def test_compile_with_two_forwards_before_the_backward(compiler, part, checkpoin
         model = torch.compile(model, backend=compiler)
     torch.testing.assert_close(gradients(model), expected)
     if not checkpointing:
-        assert compiler.frame_count == 1
+        assert compiler.frame_count == {"model": 2, "layers": 1}[part]  # a whole model: one to force, one to record
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_checkpointing_in_a_full_graph(compiler, backend):
+    model = compilable()
+    routes = random_routes(model, TOKENS)
+    expected = forced_gradients(model, routes)
+    model.gradient_checkpointing_enable()
+    with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True):
+        actual = forced_gradients(torch.compile(model, backend=backend, fullgraph=True), routes)
+    torch.testing.assert_close(list(actual.values()), list(expected.values()))
