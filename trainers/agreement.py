@@ -6,9 +6,11 @@ from pathlib import Path
 
 import torch
 
+from replay.diagnostics import doctor
 from replay.errors import ReplayError
 from replay.losses import correct
 from replay.metrics import Metrics, Reduced
+from replay.metrics.collective import gather_json
 from replay.rollouts import Experience
 from trainers.config.schema import Config
 from trainers.planning import spread
@@ -22,6 +24,10 @@ _MAX_GAP, _MAX_QUANTISED_GAP = 0.15, 1.0
 _SMALLEST_GROWN_GAP = 0.03
 # Rounding flips a few routes in a hundred. Unrelated routes almost never match.
 _MAX_ROUTE_DISAGREEMENT = 0.75
+_USUAL_CAUSES = (
+    "The usual causes: the samples come from other weights than model.name, their logprobs are from before "
+    "temperature or truncation, or the engine applied sampling settings of its own."
+)
 
 
 def measure(policy: Policy, experiences: Sequence[Experience], budget: int, **options: bool) -> Reduced:
@@ -43,6 +49,7 @@ class AgreementCheck:
         self._config = config
         self._policy = policy
         self._folder = folder
+        self._is_embedded = config.data.rollouts is None and config.sampler.kind == "embedded"
         self._first_gap: float | None = None
         self._gap: float | None = None
 
@@ -56,7 +63,7 @@ class AgreementCheck:
         found = measure(self._policy, experiences, budget, routes=routes, support=support, rebuild_support=support)
         self._gap = found["check/gap"]
         if symptom := self._symptom(self._gap, found.get("routing/disagreement", 0.0)):
-            raise ReplayError(self._explain(symptom, experiences, version))
+            raise ReplayError(self._explain(symptom, experiences, version, routes))
         if self._first_gap is None:
             self._first_gap = self._gap
 
@@ -65,12 +72,11 @@ class AgreementCheck:
 
     def _symptom(self, gap: float, route_disagreement: float) -> str | None:
         check, sampler = self._config.check, self._config.sampler
-        is_embedded = self._config.data.rollouts is None and sampler.kind == "embedded"
-        is_quantised = is_embedded and sampler.embedded.precision in ("int8", "int4")
+        is_quantised = self._is_embedded and sampler.embedded.precision in ("int8", "int4")
         limit = check.max_gap or (_MAX_QUANTISED_GAP if is_quantised else _MAX_GAP)
         if not gap <= limit:
             return f"their logprobs differ by {gap:.3g} a token, and check.max_gap is {limit:g}"
-        growth = math.inf if is_embedded or check.max_growth is None else check.max_growth
+        growth = math.inf if self._is_embedded or check.max_growth is None else check.max_growth
         if self._first_gap is not None and gap > _SMALLEST_GROWN_GAP and gap > growth * max(self._first_gap, 1e-9):
             return (
                 f"their logprobs differ by {gap:.3g} a token, up from {self._first_gap:.3g} at the first check, "
@@ -80,14 +86,14 @@ class AgreementCheck:
             return f"the trainer's routers would choose other experts in {route_disagreement:.0%} of cases"
         return None
 
-    def _explain(self, symptom: str, experiences: Sequence[Experience], version: int) -> str:
+    def _explain(self, symptom: str, experiences: Sequence[Experience], version: int, routes: bool) -> str:
         lines = [f"Sampler and trainer disagree at policy version {version}: {symptom}."]
-        if self._first_gap is not None:
+        if self._first_gap is not None and not self._is_embedded:
             lines.append(
                 "They agreed before this push, so most likely the engine acknowledged the new weights and did not "
                 "load them, or kept its prefix cache. Check its log, and that it sees sampler.server.weights_dir."
             )
-        lines += self._diagnose(experiences)
+        lines += self._diagnose(experiences, routes) or ([] if len(lines) > 1 else [_USUAL_CAUSES])
         recording = self._config.data.rollouts
         if recording is None:
             recording = str(self._folder / "failed_check")
@@ -95,10 +101,12 @@ class AgreementCheck:
         lines.append(f"`replay doctor {recording} --model MODEL` looks closer. check.samples=0 turns this check off.")
         return "\n".join(lines)
 
-    def _diagnose(self, experiences: Sequence[Experience]) -> list[str]:
-        if self._first_gap is not None:
-            return []
-        return [
-            "Likely causes: the rollouts come from other weights than model.name, their logprobs are from before "
-            "temperature or truncation, or the engine applied sampling settings of its own."
-        ]
+    def _diagnose(self, experiences: Sequence[Experience], routes: bool) -> list[str]:
+        """A collective. One finding for each cause that any rank's samples show."""
+        policy = self._policy
+        try:
+            findings = doctor(policy.model, experiences, tokenizer=policy.tokenizer, routes=routes).findings
+        except ReplayError:  # Such as a rank with no samples. The disagreement is still what has to be reported.
+            findings = ()
+        shared = gather_json({finding.cause: str(finding) for finding in findings})
+        return list({cause: text for found in shared for cause, text in found.items()}.values())

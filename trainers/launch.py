@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs, DistributedType, PartialState
@@ -12,12 +13,15 @@ from replay.errors import ReplayError
 from trainers.config.schema import Config
 from trainers.loading import compute_dtype
 
+# Ranks wait in a collective while rank 0 writes a checkpoint or a server loads weights. NCCL allows 10 minutes.
+_LONGEST_WAIT = timedelta(hours=2)
+
 
 @contextmanager
 def accelerated(config: Config) -> Iterator[Accelerator]:
     """The launcher decides devices and sharding. Precision follows `model.dtype`, whatever the launcher says."""
     use_cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true") or not torch.accelerator.is_available()
-    device = PartialState(cpu=use_cpu).device
+    device = PartialState(cpu=use_cpu, timeout=_LONGEST_WAIT).device
     # Experts that no token chose, or a vision tower, get no gradient. Buffers never change, and broadcasting them
     # would make a collective of every forward pass.
     ddp = DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False)

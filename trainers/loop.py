@@ -96,9 +96,11 @@ def train(config: Config) -> Result:
         say(f"The model of step {run.progress.step} is in {run.folder / 'model'}")
         if run.progress.step < config.steps:
             say(f"To continue: --config {run.folder / 'config.yaml'} resume=true")
-        elif config.check.summary:
+            return Result(run.folder, run.progress.step, signal)
+        run.tracker.close()
+        if config.check.summary:
             _compare_replays(run)
-        return Result(run.folder, run.progress.step, signal)
+        return Result(run.folder, run.progress.step)
 
 
 @contextmanager

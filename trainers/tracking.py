@@ -27,6 +27,7 @@ class Tracker:
     def __init__(self, config: Config, accelerator: Accelerator, folder: Path, start: Progress, tokenizer: Any) -> None:
         self._accelerator = accelerator
         self._folder = folder
+        self._is_closed = False
         ranks.on_main_rank(lambda: _forget_after(folder, start.step))
         self.wandb_id: str | None = ranks.on_main_rank(lambda: self._start_wandb(config, folder, start.wandb_id))
         run = accelerator.get_tracker("wandb", unwrap=True) if accelerator.trackers else None
@@ -40,6 +41,10 @@ class Tracker:
         return self._monitor.log(metrics, step)
 
     def close(self) -> None:
+        """Finish the wandb run and write the report, once."""
+        if self._is_closed:
+            return
+        self._is_closed = True
         self._monitor.close()
         # `end_training` would also destroy a process group that the caller may own.
         for tracker in self._accelerator.trackers:

@@ -9,6 +9,7 @@ import replay
 from replay import ReplayError, ReplayWarning
 from replay.metrics import describe
 from tests.models import tiny_model
+from tests.rollout_factory import sample_experiences
 from tests.trainers.runs import rows, run
 from tests.trainers.samplers.servers import FakeSglang, FakeVllm
 
@@ -127,3 +128,10 @@ def test_a_recording_with_unrelated_routes_of_the_right_shape_is_refused(shop, t
     with pytest.raises(ReplayError, match="would choose other experts"):
         run(tmp_path / "run", *settings, "check.max_gap=9")
     assert run(tmp_path / "run", *settings, "replay.routes=false").step == 1
+
+
+def test_a_failed_check_names_the_cause(shop, tmp_path):
+    hotter = sample_experiences(shop.model, prompts=4, group_size=4, lengths=(16, 17), sampling=replay.Sampling(2.0))
+    mislabelled = [replace(experience, sampling=replay.Sampling(0.8)) for experience in hotter]
+    with pytest.raises(ReplayError, match=r"(?s)check\.max_gap.*\ntemperature"):
+        run(tmp_path / "run", *shop.with_rollouts(tmp_path / "r.parquet", mislabelled))

@@ -16,6 +16,8 @@ from tests.trainers.runs import ONE_SGD_STEP, assert_same_weights, distance, mea
 from trainers.ranks import rank
 
 NORMALISED = "loss={weight: {name: truncate, normalize: true}, kl: {coef: 0.1}, load_balancing: 0.1}"
+# With a tiny epsilon, Adam blows the rounding error of a gradient near 0 up into a whole step.
+STEADY_ADAM = "optimizer.eps=1e-3"
 COMPARED = ["uneven", "one_sequence", "some_routes", "normalised", "online", "fsdp", "fsdp_lora", "fsdp_one_sequence"]
 
 
@@ -71,7 +73,8 @@ def scenarios(shop, folder):
         "fsdp_straight": (*half, "steps=2"),
         "fsdp_resumed": (*half, "steps=1"),
         "fsdp_resumed again": (*half, "steps=2", "resume=true"),
-        "fsdp_handed_over": (*shop.recorded, "steps=1"),
+        "fsdp_handed_over": (*shop.recorded, "steps=1", STEADY_ADAM),
+        "fsdp_check": (*shop.online, "check={samples: 1, max_gap: 1e-12}"),
         "nan": (*shop.recorded, "steps=1", f"loss.objective={__name__}:nan_on_rank_1"),
         "signal": (*shop.online, f"reward.functions=[{__name__}:signal_on_rank_1]"),
         "error": (*shop.online, f"reward.functions=[{__name__}:wrong_on_rank_1]"),
@@ -95,7 +98,7 @@ def launched(shop, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     plans = scenarios(shop, folder)
     outcomes = run_ranks(run_all, folder, plans)
-    assert [name for name in plans if isinstance(outcomes[0][name], str)] == ["error"], outcomes[0]
+    assert [name for name in plans if isinstance(outcomes[0][name], str)] == ["fsdp_check", "error"], outcomes[0]
     return folder, plans, outcomes
 
 
@@ -116,9 +119,9 @@ def test_a_sharded_run_resumes_exactly_and_saves_its_fp32_weights(launched, shop
 
 
 def test_a_sharded_checkpoint_resumes_in_one_process(launched, shop, tmp_path):
-    run(launched[0] / "fsdp_handed_over", *shop.recorded, "steps=2", "resume=true")
-    run(tmp_path, *shop.recorded, "steps=2")
-    assert_same_weights(launched[0] / "fsdp_handed_over", tmp_path, atol=2e-5)
+    run(launched[0] / "fsdp_handed_over", *shop.recorded, "steps=2", STEADY_ADAM, "resume=true")
+    run(tmp_path, *shop.recorded, "steps=2", STEADY_ADAM)
+    assert_same_weights(launched[0] / "fsdp_handed_over", tmp_path, atol=1e-6)
 
 
 def test_one_ranks_bad_gradient_skips_the_update_on_all(launched, shop):
@@ -129,4 +132,5 @@ def test_one_ranks_bad_gradient_skips_the_update_on_all(launched, shop):
 def test_one_ranks_signal_or_error_stops_all(launched):
     for outcomes in launched[2]:
         assert (outcomes["signal"].step, outcomes["signal"].signal) == (1, signal.SIGTERM)
+        assert "disagree at policy version 0" in outcomes["fsdp_check"]
         assert "returned 0 rewards" in outcomes["error"]

@@ -206,6 +206,14 @@ def test_a_bad_last_sample_stops_the_run_before_any_update(shop, tmp_path, monke
     assert run(tmp_path / "run", *shop.recorded, "steps=1").step == 1, "the folder is free for another try"
 
 
+def test_a_loss_that_needs_member_logprobs_checks_every_sample_for_them(shop, tmp_path):
+    last = shop.experiences[-1]
+    bare = replace(last, support=replay.Support(last.support.ids, last.support.counts))
+    settings = shop.with_rollouts(tmp_path / "bad.parquet", [*shop.experiences[:-1], bare])
+    with pytest.raises(ReplayError, match=r"bad\.parquet.*top logprobs"):
+        run(tmp_path / "run", *settings, "loss.preset=score_centering", "steps=1")
+
+
 @pytest.mark.parametrize(
     ("schedule", "expected"),
     [("constant", [1, 2, 2, 2, 2]), ("linear", [1, 2, 2, 4 / 3, 2 / 3]), ("cosine", [1, 2, 2, 1.5, 0.5])],

@@ -16,6 +16,7 @@ from replay.scoring.model import language_model
 from trainers import ranks
 from trainers.agreement import AgreementCheck
 from trainers.config.schema import Config
+from trainers.objective import build_objective
 from trainers.policy import Policy
 from trainers.sources.base import Episode, Rollouts, Source
 from trainers.sources.order import DataOrder
@@ -88,11 +89,14 @@ class RecordedSource(Source):
         if self._config.reward.functions or not has_rewards:
             rewards = Rewards(self._config, self._experiences[0].info)
         options = self._config.replay.model_dump(include={"routes", "support", "rebuild_support"})
+        needs_members = build_objective(self._config).recipe.needs_members
         share, rows = ranks.own_share(len(self._experiences)), []
         for start in range(0, len(share), _CHUNK):
             indexes = share[start : start + _CHUNK]
             chunk = [self._experiences[index] for index in indexes]
             scoring.check(self._policy.model, chunk, **options)
+            if needs_members:
+                _require_member_logprobs(chunk)
             rewarded = chunk if rewards is None else rewards(list(map(self._episode, chunk)), step=0)[0]
             rows += zip(indexes, map(_group_label, chunk), map(_usable_reward, rewarded), strict=True)
         return rows
@@ -104,6 +108,16 @@ class RecordedSource(Source):
             return Episode(experience, messages, [{"role": "assistant", "content": text}], experience.info)
         prompt = decode(tokens[: experience.prompt_length], skip_special_tokens=True)
         return Episode(experience, prompt, text, experience.info)
+
+
+def _require_member_logprobs(experiences: Sequence[Experience]) -> None:
+    for experience in experiences:
+        logprobs = None if experience.support is None else experience.support.logprobs
+        if experience.action_mask.any() and (logprobs is None or logprobs.isnan().any()):
+            raise ReplayError(
+                f"{experience.origin}: score centering and top-k DPPO need the sampler's logprob of every member of "
+                "each support or top-k head, and this sample lacks some. Record top logprobs, or choose another loss."
+            )
 
 
 def _group_label(experience: Experience) -> str:
