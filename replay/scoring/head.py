@@ -157,7 +157,7 @@ class HeadTap(Generic[Result]):
             )
         return self._result
 
-    @torch.compiler.disable
+    @torch._disable_dynamo  # unlike torch.compiler.disable, this does not import the compiler
     def _run(self, hidden: Tensor) -> Tensor:
         with torch.autocast(hidden.device.type, enabled=False):
             chosen = select_slots(hidden, self._input_shape, self._slots)

@@ -24,7 +24,7 @@ class Scores:
     Attributes:
         logprobs: [B, C] fp32 (float64 for a float64 model), with gradient.
         entropy: [B, C], of the distribution that was scored. It has gradient only under `entropy_grad=True`.
-        members: both sides' logprobs of every member of a support or top-k head. None if the batch has neither.
+        members: both sides' logprobs of every member of a support or top-k head. None if its tokens have neither.
         load_balancing_loss: [B], one loss per sequence, under `load_balancing=True`.
         layout: the one that was used.
     """
@@ -95,7 +95,7 @@ def score(
     def padded(values: Tensor) -> Tensor:
         return tie(values.new_zeros(shape.numel()).index_copy(0, indexes, values).view(shape), forward.output)
 
-    members = flat.members
+    members = flat.members if len(indexes) else _no_members(flat.logprobs)
     if members is not None:
         members = replace(members, rows=indexes[members.rows], logprobs=tie(members.logprobs, forward.output))
     return Scores(
@@ -107,3 +107,9 @@ def score(
         layout=forward.plan.name,
         _forward=forward,
     )
+
+
+def _no_members(no_logprobs: Tensor) -> Members:
+    """A fully masked micro-batch must still pass through a loss that needs members."""
+    none, no_flags = no_logprobs.detach().long(), no_logprobs.detach().bool()
+    return Members(none, none, no_logprobs, no_logprobs.detach(), no_flags, no_flags, has_sampler_logprobs=True)

@@ -58,7 +58,7 @@ class TreeAttention:
         allowed = self._allowed(slots, slots)
         return allowed if dtype == torch.bool else _additive(allowed, dtype)
 
-    @torch.compiler.disable
+    @torch._disable_dynamo  # unlike torch.compiler.disable, this does not import the compiler
     def attend(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
         """All tensors are [1, heads, N, dim]; `options` are those of `scaled_dot_product_attention`."""
         # One gather and one split each: a slice per block would cost a full-size gradient per block.

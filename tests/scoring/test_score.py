@@ -137,7 +137,9 @@ def test_nothing_to_learn_still_gives_every_parameter_a_zero_gradient(experience
         experience = replace(experience, action_mask=torch.zeros_like(completion, dtype=torch.bool))
     else:
         experience = replace(experience, support=replay.Support.from_rows(completion[:, None]))
-    replay.score(model, replay.collate([experience])).logprobs.sum().backward()
+    scores = replay.score(model, replay.collate([experience]))
+    assert len(scores.members.ids) == experience.action_mask.sum()
+    scores.logprobs.sum().backward()
     assert all(parameter.grad is not None and not parameter.grad.any() for parameter in model.parameters())
 
 
