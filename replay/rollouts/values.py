@@ -118,7 +118,7 @@ def flags(values: Any, name: str) -> np.ndarray:
 
 def tensor(values: np.ndarray) -> torch.Tensor:
     """Share memory where torch can. Read-only memory, such as a mapped file's, is copied."""
-    return torch.from_numpy(np.require(values, requirements="CWA"))
+    return torch.from_numpy(np.require(values, requirements=["C", "W", "A"]))
 
 
 def any_tensor(values: Any, name: str) -> torch.Tensor:

@@ -95,12 +95,12 @@ def test_sglang_routes_take_their_shape_from_model(run, tmp_path):
 
 
 def test_text_from_files_stays_text(run, tmp_path):
-    text = "[red]\x1b[2J[/]"
+    text = "[red]\x1b[2m[/]"
     (tmp_path / "error.json").write_text(json.dumps({"error": {"message": text}}))
     (tmp_path / "odd.json").write_text(RECORD.replace('"length"', json.dumps(text)))
     for name in ("error.json", "odd.json"):
         printed = "".join(run("inspect", name)[1:])
-        assert "[red]\\x1b[2J[/]" in printed
+        assert "[red]\\x1b[2m[/]" in printed
         assert "\x1b" not in printed
 
 

@@ -120,6 +120,13 @@ def test_rewards_and_groups_of_a_record(write):
         replay.load(write([{**pair, "reward": [1]}]))
 
 
+def test_a_bare_response_may_carry_its_reward(write):
+    (loaded,) = replay.load(
+        write([{**p.vllm_response(finish_reason="Length "), "prompt_token_ids": p.PROMPT, "reward": 2}])
+    )
+    assert (loaded.reward, loaded.finish_reason, loaded.sampling, loaded.info) == (2, "length", None, {})
+
+
 def test_bare_sglang_results_are_grouped_by_prompt(write):
     items = [{**p.sglang_item(), "prompt_token_ids": [11, 12, last]} for last in (1, 1, 2, 2)]
     for content in (items, json.dumps(items), [items[:2], items[2:]]):
@@ -137,6 +144,7 @@ BAD_LINES = {
     "Broken JSON at column": LINES[0][:-30].encode(),
     "not valid UTF-8": LINES[0].replace("✓ \u2028", "").encode("latin-1"),
     "nested too deeply": b'{"a":' * 5000,
+    "found the text 'It is 45.'.*token ids": b'{"prompt": "?", "response": "It is 45."}',
     "no response of vLLM": b'{"loss": 0.5}',
     "sample 0: .*outside its": json.dumps(
         {**RECORDS[0], "response": p.vllm_response(sampling_mask=[[4], [9]])}

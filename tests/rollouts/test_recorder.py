@@ -67,6 +67,7 @@ def sdk_client(url, name, asynchronous=False):
     "name",
     ["chat_n4_t0.7_trunc", "chat_stream_n2", "completions_two_prompts_n2", "completions_echo", "completions_stream"],
 )
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:A request leaves out")
 def test_sdk_objects_decode_like_their_bytes(url, name):
     with sdk_client(url, name) as client:
         create, arguments = sdk_call(client, name)

@@ -203,8 +203,10 @@ def _as_record(value: Any) -> Mapping[str, Any]:
             "This is one chunk of a stream, not a whole response. Save a stream as it came (data: lines), as one JSON "
             'array, or as a list under "response".'
         )
-    if not isinstance(value, Mapping) or "response" not in value:
+    if not isinstance(value, Mapping):
         return {"response": value}
+    if "response" not in value:
+        return {**{name: value.get(name) for name in _RECORD_FIELDS}, "response": value}
     if "custom_id" in value and (value.get("error") or get(value["response"], "body") is not None):
         return _from_batch_output(value)
     return value

@@ -13,7 +13,7 @@ from replay.rollouts.formats.sample import UNFINISHED, Sample
 from replay.rollouts.support import Support
 from replay.rollouts.values import as_list, as_mapping, brief, first, floats, get, integer, integers, token_ids
 
-_OLD_REASONS = {"FINISH_MATCHED": "stop", "FINISH_LENGTH": "length", "FINISH_ABORT": "abort"}
+_OLD_REASONS = {"finish_matched": "stop", "finish_length": "length", "finish_abort": "abort"}
 _MASK, _MASK_LOGPROBS = "output_token_sampling_mask", "output_token_sampling_logprobs"
 
 
@@ -50,7 +50,10 @@ def read_finish(reason: Any, matched: Any = None) -> tuple[Any, Any]:
     if matched == "NaN happened":
         # SGLang sampled an impossible id, replaced it with a stop token and called that a stop.
         return "nan", None
-    return next((new for old, new in _OLD_REASONS.items() if str(reason).startswith(old)), reason), matched
+    if not isinstance(reason, str):
+        raise ReplayError(f"finish_reason must be a string, not {brief(reason)}.")
+    reason = reason.strip().lower()
+    return next((new for old, new in _OLD_REASONS.items() if reason.startswith(old)), reason), matched
 
 
 def add_meta_info(sample: Sample, meta: Mapping) -> None:
@@ -168,4 +171,5 @@ def _flat_candidates(meta: Mapping, ids: np.ndarray) -> members.Candidates:
             f"The flat top logprobs hold {len(ids)} ids and {len(logprobs)} values for shape {brief(shape)}."
         )
     rows = zip(ids.reshape(shape).tolist(), logprobs.reshape(shape).tolist(), strict=True)
-    return [{}] * missing + [dict(zip(*row, strict=True)) for row in rows]
+    candidates: members.Candidates = [{}] * missing
+    return candidates + [dict(zip(*row, strict=True)) for row in rows]

@@ -24,9 +24,15 @@ _CUT_MARK = secrets.token_hex(8)
 def parse_text(text: Text) -> list[Any]:
     """The events of a stream, or a JSON body as the only event."""
     data = _utf8(text)
-    if SSE_LINE.match(data[:64].lstrip()):
+    start = data[:1024].lstrip()
+    if SSE_LINE.match(start):
         parser = EventParser()
         return [*parser.feed(data), *parser.close()]
+    if start and not start.startswith((b"{", b"[")):
+        raise ReplayError(
+            f"Expected JSON or server-sent events, but found the text {start[:30].decode(errors='replace')!r}. "
+            "Replay needs an engine's whole response, with its token ids and logprobs."
+        )
     return [parse_json(data)]
 
 
@@ -109,7 +115,7 @@ def _encode(text: str) -> bytes:
 
 
 def _loads(data: bytes) -> Any:
-    # As fast as orjson here, without reserving twelve times the text's size, and it reads Python's NaN and -Infinity.
+    # As fast as orjson on responses, with a lower peak in memory, and it reads Python's NaN and -Infinity.
     from pydantic_core import from_json
 
     with collector_paused():
