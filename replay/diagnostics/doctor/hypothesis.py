@@ -10,7 +10,8 @@ from replay.diagnostics.doctor.table import KINDS, Table
 
 # Beyond 1 - CERTAIN a probability no longer tells hypotheses apart, and reported values run out of digits.
 CERTAIN = 1e-3
-_TEMPERATURES = ("temperature", "temperature_factor", "logprob_divisor")
+TEMPERATURES = ("temperature", "temperature_factor", "logprob_divisor")
+FILTERS = ("top_k", "top_p", "min_p")
 
 
 @dataclass(frozen=True)
@@ -44,8 +45,8 @@ class Hypothesis:
 
     def changed(self, **changes: Any) -> "Hypothesis":
         """The three ways of getting the temperature wrong exclude each other."""
-        if any(changes.get(name) is not None for name in _TEMPERATURES):
-            changes = dict.fromkeys(_TEMPERATURES) | changes
+        if any(changes.get(name) is not None for name in TEMPERATURES):
+            changes = dict.fromkeys(TEMPERATURES) | changes
         return replace(self, **changes)
 
 

@@ -7,17 +7,16 @@ from typing import Any
 from replay.diagnostics.doctor.diagnosis import Cause, Finding
 from replay.diagnostics.doctor.draws import Narrowing, could_be_drawn_from, preference
 from replay.diagnostics.doctor.explain import Explanation
-from replay.diagnostics.doctor.hypothesis import Hypothesis, predict
+from replay.diagnostics.doctor.hypothesis import FILTERS, TEMPERATURES, Hypothesis, predict
 from replay.diagnostics.doctor.table import KINDS, Table
 from replay.diagnostics.doctor.wording import count, some, where
 from replay.rollouts import Experience
 from replay.rollouts.advice import how_to_get
 
-_TEMPERATURES = ("temperature", "temperature_factor", "logprob_divisor")
-_FILTERS = ("top_k", "top_p", "min_p")
 _PENALTIES = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
-# In nats. Raw logprobs are vLLM's default, so without a label they are the likelier story by this much.
-_CLEAR_PREFERENCE = 3.0
+# In nats. Raw logprobs are vLLM's default, so it takes a clear preference to say otherwise, or a slight one if
+# someone has labelled them as something else.
+_CLEAR_PREFERENCE, _SLIGHT_PREFERENCE = 3.0, 1.0
 _DEFAULTS = (
     "A setting that a request leaves out comes from the checkpoint's generation_config.json, unless the server runs "
     "with --generation-config vllm (vLLM) or --sampling-defaults openai (SGLang)."
@@ -73,7 +72,7 @@ def logprob_findings(case: Case) -> Iterator[Finding]:
         yield _raw_logprobs(case)
     if "shift" in fitted:
         yield _shifted(case)
-    for names, describe in ((_TEMPERATURES, _temperature), (_FILTERS, _truncation), (tuple(_PENALTIES), _penalty)):
+    for names, describe in ((TEMPERATURES, _temperature), (FILTERS, _truncation), (tuple(_PENALTIES), _penalty)):
         if values := {name: fitted[name] for name in names if name in fitted}:
             yield describe(case, values, case.effect(*values, *shorthand))
 
@@ -88,7 +87,7 @@ def doubt(case: Case) -> str | None:
 
 
 def _filters_were_fitted(case: Case) -> bool:
-    return any(name in case.hypothesis.departures for name in _FILTERS)
+    return any(name in case.hypothesis.departures for name in FILTERS)
 
 
 def _settings_were_ignored(case: Case) -> bool:
@@ -98,7 +97,7 @@ def _settings_were_ignored(case: Case) -> bool:
     if case.table.truncated.any() or not _ignored_settings(case):
         return False
     rows = case.table.distinct()
-    margin = _CLEAR_PREFERENCE if case.is_unlabelled else 0.0
+    margin = _CLEAR_PREFERENCE if case.is_unlabelled else _SLIGHT_PREFERENCE
     return preference(rows, case.hypothesis) > margin and could_be_drawn_from(rows, case.hypothesis)
 
 

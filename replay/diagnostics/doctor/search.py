@@ -15,7 +15,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from replay.diagnostics.doctor.hypothesis import AS_DECLARED, Hypothesis, errors_under, log_odds, predict
+from replay.diagnostics.doctor.hypothesis import (
+    AS_DECLARED,
+    FILTERS,
+    TEMPERATURES,
+    Hypothesis,
+    errors_under,
+    log_odds,
+    predict,
+)
 from replay.diagnostics.doctor.table import MAX_SHIFT, Table
 
 # In nats: a likelihood ratio of 160,000, against the few hundred hypotheses that get tried.
@@ -27,6 +35,7 @@ _SEARCHED_ROWS = 512
 _REFINED_CANDIDATES = 3
 _MOST_STEPS = 8
 _HALVINGS = 7
+_NEGLIGIBLE = 1.0
 _TIES_AT_TOP_K = 0.15
 
 
@@ -71,18 +80,14 @@ class Search:
         if len(rows) > _SEARCHED_ROWS:
             rows = rows[torch.linspace(0, len(rows) - 1, _SEARCHED_ROWS).long()]
         self._table, self._scale = table[rows], scale
+        self._temperature = float(self._table.declared("temperature").median())
         self._price = max(DECISIVE, price_per_token * len(rows))
         self._objective = cache(self._priced_cost)
 
     def fit(self) -> Hypothesis:
-        best = AS_DECLARED
-        for _ in range(_MOST_STEPS if len(self._table) else 0):
-            if self._objective(best) - self._price_of(best) < self._price / 2:
-                break  # too little is left to pay for anything
-            step = self.prune(min(self._additions(best), key=self._objective, default=best))
-            if self._objective(step) >= self._objective(best):
-                break
-            best = step
+        best = self._descend(AS_DECLARED) if len(self._table) else AS_DECLARED
+        if starts := self._fresh_starts(best):
+            best = min(best, self._descend(self.prune(min(starts, key=self._objective))), key=self._objective)
         return best
 
     def prune(self, hypothesis: Hypothesis) -> Hypothesis:
@@ -95,30 +100,53 @@ class Search:
             hypothesis = best
         return AS_DECLARED
 
+    def _descend(self, best: Hypothesis) -> Hypothesis:
+        for _ in range(_MOST_STEPS):
+            if self._cost(best) < self._price / 2:
+                break  # too little is left to pay for anything
+            step = self.prune(min(self._additions(best), key=self._objective, default=best))
+            if self._objective(step) >= self._objective(best):
+                break
+            best = step
+        return best
+
     def _additions(self, current: Hypothesis) -> list[Hypothesis]:
         """The most promising ways of departing in one more respect, each refined along with what is there."""
-        coarse = [
-            min((current.changed(**change) for change in changes), key=self._objective)
-            for changes in self._moves(current)
-        ]
-
-        def cost(hypothesis: Hypothesis) -> float:
-            return self._objective(hypothesis) - self._price_of(hypothesis)
-
-        # Where nothing was fitted yet, no other value can make up for a move that gains next to nothing.
-        promising = [each for each in coarse if current.departures or cost(each) < cost(current) - self._price / 4]
+        coarse = [self._best_of(current, changes) for changes in self._moves(current)]
+        promising = [each for each in coarse if self._cost(each) < self._cost(current) - self._price / 4]
         return [self._refine(each) for each in sorted(promising, key=self._objective)[:_REFINED_CANDIDATES]]
 
+    def _fresh_starts(self, current: Hypothesis) -> list[Hypothesis]:
+        """A low temperature and the filters all sharpen, so one fitted alone takes on the others' work and blocks them.
+
+        Where that leaves more than rounding, they are fitted again in pairs.
+        """
+        is_stuck = {*TEMPERATURES, *FILTERS} & current.departures.keys() and self._cost(current) > len(self._table)
+        if not is_stuck or self._follows_masks(current):
+            return []
+        grids = {name: _AXES[name].grid[1:-1] for name in FILTERS}
+        grids["temperature"] = tuple(self._temperature * factor for factor in (0.3, 0.45, 0.6, 0.7, 0.85, 1, 1.2, 1.5))
+        starts = []
+        for pair in (*product(["temperature"], FILTERS), ("top_k", "top_p")):
+            changes = [dict(zip(pair, values, strict=True)) for values in product(*(grids[name] for name in pair))]
+            starts.append(self._refine(self._best_of(current.changed(**dict.fromkeys(FILTERS)), changes)))
+        return starts
+
+    def _best_of(self, current: Hypothesis, changes: list[dict[str, Any]]) -> Hypothesis:
+        return min((current.changed(**change) for change in changes), key=self._objective)
+
+    def _follows_masks(self, hypothesis: Hypothesis) -> bool:
+        return bool(self._table.has_mask.all()) and hypothesis.kind in (None, "processed")
+
     def _moves(self, current: Hypothesis) -> Iterator[list[dict[str, Any]]]:
-        temperatures = self._table.declared("temperature")
         yield [{"kind": kind} for kind in ("processed", "raw", "tempered")]
         yield [{"shift": int(shift)} for shift in _both_ways(*range(1, MAX_SHIFT + 1))]
         yield [{"engine": engine} for engine in ("vllm", "sglang")]
-        yield [{"temperature": factor * float(temperatures.median())} for factor in _FACTORS]
+        yield [{"temperature": factor * self._temperature} for factor in _FACTORS]
         yield [{"repetition_penalty": value, "engine": "sglang"} for value in _AXES["repetition_penalty"].grid]
-        skipped = {"temperature"} | (set() if len(temperatures.unique()) > 1 else {"temperature_factor"})
-        if self._table.has_mask.all() and current.kind in (None, "processed"):
-            skipped |= {"top_k", "top_p", "min_p"}
+        skipped = {"temperature", *(FILTERS if self._follows_masks(current) else ())}
+        if (self._table.declared("temperature") == self._temperature).all():
+            skipped.add("temperature_factor")
         for name, axis in _AXES.items():
             if name not in skipped:
                 yield [{name: value} for value in axis.grid]
@@ -137,18 +165,21 @@ class Search:
             while start != best:
                 start = best
                 for direction in directions:
-                    best = min(best, _stepped(best, direction, 0.5**halving), key=self._objective)
+                    step = _stepped(best, direction, 0.5**halving)
+                    best = step if self._objective(step) < self._objective(best) - _NEGLIGIBLE else best
         return self._rounded(best, names)
 
     def _rounded(self, best: Hypothesis, names: list[str]) -> Hypothesis:
         """People choose round settings, so take the roundest value that fits as well."""
         for name in names:
-            for digits in (1, 2, 3):
-                value = float(f"{getattr(best, name):.{digits}g}")
-                if self._objective(rounder := best.changed(**{name: value})) <= self._objective(best) + 1:
-                    best = rounder
-                    break
+            values = [float(f"{getattr(best, name):.{digits}g}") for digits in (1, 2, 3, 4)]
+            options = [best.changed(**{name: round(value) if name == "top_k" else value}) for value in values]
+            limit = self._objective(best) + 2 * _NEGLIGIBLE
+            best = next((each for each in options if self._objective(each) <= limit), options[-1])
         return best
+
+    def _cost(self, hypothesis: Hypothesis) -> float:
+        return self._objective(hypothesis) - self._price_of(hypothesis)
 
     def _price_of(self, hypothesis: Hypothesis) -> float:
         return self._price * sum(_RELATIVE_PRICE.get(name, 1.0) for name in hypothesis.departures)

@@ -13,20 +13,20 @@ NEUTRAL = replay.Sampling()
 
 
 @torch.no_grad()
-def rollouts(model, actual=NEUTRAL, *, declared=None, reports="processed", masks=False, size=(12, 24, 20), seed=0):
+def rollouts(model, actual=NEUTRAL, *, declared=None, reports="processed", masks=False, size=(8, 20, 16), seed=0):
     """`size` is (sequences, prompt tokens, completion tokens). All are labelled processed, whatever they hold."""
     sequences, prompt_length, steps = size
     generator = torch.Generator().manual_seed(seed)
     tokens = torch.randint(3, 100, ((sequences + 1) // 2, prompt_length), generator=generator)
-    tokens = fresh = tokens.repeat_interleave(2, dim=0)[:sequences]
-    cache, routes, logprobs, kept = None, [], [], []
-    for _ in range(steps):
+    tokens = tokens.repeat_interleave(2, dim=0)[:sequences]
+    routes, logprobs, kept = [], [], []
+    for step in range(steps):
         with replay.record_routes(model) as run:
-            output = model(input_ids=fresh, past_key_values=cache, use_cache=True)
+            output = model(input_ids=tokens, use_cache=False)
         stages = _stages(tokens, prompt_length, output.logits[:, -1].float(), actual)
         fresh = torch.multinomial(stages["processed"].softmax(-1), 1, generator=generator)
-        cache, tokens = output.past_key_values, torch.cat([tokens, fresh], dim=1)
-        routes.append(run.routes)
+        tokens = torch.cat([tokens, fresh], dim=1)
+        routes.append(run.routes[:, -1:] if step else run.routes)
         logprobs.append(stages[reports].log_softmax(-1).gather(1, fresh))
         kept.append(stages["processed"].isfinite())
     routes, logprobs, kept = torch.cat(routes, dim=1), torch.cat(logprobs, dim=1), torch.stack(kept, dim=1)
