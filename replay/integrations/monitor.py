@@ -48,7 +48,7 @@ class Monitor:
     def __init__(
         self, *, tokenizer: Any = None, output_dir: str | Path | None = None, run: Any = None, views_every: int = 20
     ) -> None:
-        if not isinstance(views_every, Integral) or views_every < 1:
+        if not isinstance(views_every, int | Integral) or views_every < 1:
             raise ReplayError(f"views_every must be a whole number of steps, at least 1, not {views_every!r}.")
         if tokenizer is not None and not callable(getattr(tokenizer, "decode", None)):
             raise ReplayError(f"tokenizer needs a decode(ids) method, which a {type(tokenizer).__name__} lacks.")
@@ -77,7 +77,7 @@ class Monitor:
             metrics: A `Metrics`, which is reduced over all ranks here, or numbers that already were.
             batch, scores: A shorthand for calling `observe` first.
         """
-        if not isinstance(step, Integral) or step < 0:
+        if not isinstance(step, int | Integral) or step < 0:
             raise ReplayError(f"step must be a whole number, at least 0, not {step!r}.")
         if batch is not None and scores is not None:
             self.observe(batch, scores)

@@ -37,10 +37,6 @@ class Recorded:
     alerts: list = field(default_factory=list)
     step_keys: dict = field(default_factory=dict)
 
-    @property
-    def keys(self):
-        return {key for row in self.rows for key in row}
-
     def column(self, key):
         return {row["step"]: row[key] for row in self.rows if key in row}
 

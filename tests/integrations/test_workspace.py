@@ -9,6 +9,7 @@ import wandb
 
 from replay.cli import main
 from replay.diagnostics.report.layout import PANELS, SECTIONS, View
+from replay.diagnostics.report.runs import read_runs
 from tests.diagnostics.report.steps import Page
 from tests.integrations import test_trl
 from tests.integrations.offline_wandb import private_wandb, read_run  # noqa: F401
@@ -116,7 +117,7 @@ def test_without_the_extra_it_says_what_to_install(monkeypatch, dashboard):
 
 def run_our_trainer(folder):
     settings = (*Workshop(folder).online, "steps=2", "wandb.mode=offline", f"output_dir={folder / 'run'}")
-    train(load_config(None, settings))
+    train(load_config(None, [*settings, f"evaluation.prompts={folder / 'prompts.jsonl'}", "evaluation.every=1"]))
     page = Page(folder / "run" / "report.html")
     assert all((panel.value if isinstance(panel, View) else panel.title) in page.text for panel in PANELS)
     return folder / "run"
@@ -124,6 +125,7 @@ def run_our_trainer(folder):
 
 def run_trl(folder):
     settings = {"report_to": "wandb", "max_steps": 2, "learning_rate": 1e-3, "max_grad_norm": 1.0}
+    settings |= {"eval_strategy": "steps", "eval_steps": 1}
     with wandb.init(dir=folder):
         test_trl.build(folder, config=settings, rollout_func=test_trl.serve(test_trl.record())).train()
     return folder
@@ -132,13 +134,17 @@ def run_trl(folder):
 @pytest.mark.filterwarnings("ignore:You are using 'rollout_func'")
 @pytest.mark.parametrize("run", [run_our_trainer, run_trl])
 def test_every_panel_shows_something_that_a_real_run_logs(private_wandb, service, url, tmp_path, run):  # noqa: F811
-    recorded = read_run(run(tmp_path))
+    folder = run(tmp_path)
+    recorded = read_run(folder)
+    # transformers logs this key too, and must not move it to another step.
+    assert recorded.column("train/grad_norm") == pytest.approx(read_runs([folder])[0].series["train/grad_norm"])
     checked = 0
     for panel in (panel for section in service.sections() for panel in section["panels"]):
         config = panel["config"]
         if panel["viewType"] == "Run History Line Plot":
             assert config["xAxis"] == "step"
-            assert all(list(recorded.column(key)) == [1, 2] for key in config["metrics"]), config["metrics"]
+            for key in config["metrics"]:
+                assert list(recorded.column(key))[-2:] == [1, 2], key
         elif panel["viewType"] == "Vega2":
             (table,) = (field for field in config["userQuery"]["queryFields"][0]["fields"] if field.get("args"))
             assert set(recorded.table(table["args"][0]["value"], 2)[0]) == set(config["fieldSettings"].values())

@@ -19,6 +19,8 @@ from replay.diagnostics.report.text import visible
 Figure = dict[str, Any]
 
 MAX_POINTS = 1000
+# A lone bar would fill its plot.
+_FEWEST_SLOTS = 3
 _COLOURS = ("#2563eb", "#ea7317", "#0d9488", "#9333ea", "#db2777", "#65a30d", "#0891b2", "#a16207", "#475569")
 _HEAT = [[0, "#f1f5fb"], [0.3, "#a8c5f2"], [0.65, "#3b6fd8"], [1, "#1e1b5e"]]
 _GUIDE = {"color": "#94a3b8", "width": 1, "dash": "dot"}
@@ -42,8 +44,10 @@ def curve(panel: Curve, runs: Sequence[Run]) -> Figure | None:
     y_axis = _value_axis(panel.keys[0])
     if panel.log_scale and 0 < min(values) * 20 < max(values):
         y_axis |= {"type": "log", "tickformat": ".0e", "dtick": 1}
-    elif min(values) == max(values) == 0:
-        y_axis |= {"range": [-0.05, 1]}
+    elif 0 <= min(values) == max(values):
+        # Plotly would centre a constant on an axis from -1 to 1, where a learning rate looks like 0.
+        top = 1.2 * max(values) or 1
+        y_axis |= {"range": [-0.05 * top, top]}
     steps = [step for trace in traces for step in trace["x"]]
     x_axis = {"title": {"text": "step"}, "showgrid": False} | ({"dtick": 1} if max(steps) - min(steps) < 8 else {})
     return _figure(traces, x_axis, y_axis, shapes=_crossed_bounds(panel, values), hovermode="x unified")
@@ -63,7 +67,8 @@ def profile(panel: Profile, runs: Sequence[Run]) -> Figure | None:
     x_axis: dict[str, Any] = {"title": {"text": panel.axis}, "type": "category", "showgrid": False, "tickangle": 0}
     if panel.entry.labels:
         used = [_label(label) for label in panel.entry.labels if any(label in buckets for buckets in latest)]
-        x_axis |= {"categoryorder": "array", "categoryarray": used}
+        margin = max(1, _FEWEST_SLOTS - len(used) + 1) / 2
+        x_axis |= {"categoryorder": "array", "categoryarray": used, "range": [-margin, len(used) - 1 + margin]}
     else:
         x_axis |= {"nticks": 12}
     y_axis = _value_axis(panel.family) | {"zeroline": True}

@@ -122,11 +122,11 @@ LEARNING = Section(
     "Entropy that collapses or a gradient norm that climbs often comes before reward falls.",
     (
         Curve("Reward", ("reward/mean",)),
+        Curve("Held-out reward", ("eval/reward",)),
         Curve("Entropy", ("policy/entropy",)),
         Curve("Completion length", ("rollout/length",)),
         Curve("Gradient norm", ("train/grad_norm",)),
         Curve("Loss", ("loss/total",)),
-        Curve("Learning rate", ("train/learning_rate",)),
     ),
 )
 SECTIONS = (HEALTH, MISMATCH, CORRECTION, LEARNING)
