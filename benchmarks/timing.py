@@ -3,6 +3,7 @@
 import gc
 import statistics
 import time
+import tracemalloc
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
@@ -75,7 +76,10 @@ def side_by_side(
 
 
 def peak_memory(work: Callable[[], Any], device: torch.device | str) -> int:
-    """The most bytes that torch's allocator held during one call, beyond what it held before. NumPy's are not seen."""
+    """The most bytes held on `device` during one call, beyond what was held before.
+
+    On a CPU it is the peak of torch's allocator plus that of Python and NumPy, and so an upper bound.
+    """
     gc.collect()
     if torch.device(device).type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
@@ -83,10 +87,13 @@ def peak_memory(work: Callable[[], Any], device: torch.device | str) -> int:
         work()
         return torch.cuda.max_memory_allocated(device) - before
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
+        tracemalloc.start()
         work()
+        outside_torch = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
     events = [event for event in recording.profiler.kineto_results.events() if event.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())
-    return max(accumulate((event.nbytes() for event in events), initial=0))
+    return outside_torch + max(accumulate((event.nbytes() for event in events), initial=0))
 
 
 def _synchronize(device: torch.device | str) -> None:

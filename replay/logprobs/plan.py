@@ -111,7 +111,9 @@ class Plan:
 
     def _find_sampled(self, tokens: np.ndarray) -> None:
         found = np.flatnonzero(self._member_ids == np.repeat(tokens.astype(self._member_ids.dtype), self.counts))
-        self._sampled_slots[self._row_of(found)] = found
+        recorded = np.flatnonzero(self.counts)
+        # A row's ids are distinct, so as many matches as rows means one in each.
+        self._sampled_slots[recorded if len(found) == len(recorded) else self._row_of(found)] = found
         missing = np.flatnonzero(self.is_masked & (self._sampled_slots >= self.num_members))
         if len(missing):
             row = missing[0]

@@ -6,7 +6,7 @@ from replay.rollouts import Sampling
 from tests.logprobs.kernel_cases import CHECKS, scored_by_torch
 from tests.logprobs.reference import assert_matches, gradients_of, outputs_of, random_case, softcap
 
-pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("real_tiles")]
+pytestmark = pytest.mark.gpu
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 ROWS = {"narrow": [1, 5, 33, 2], "wide": [900, 2000], "full": [0], "mixed": [1, 0, 17]}
 

@@ -1,0 +1,17 @@
+import re
+from pathlib import Path
+
+from replay.logprobs import dots
+
+PAGE = (Path(__file__).parents[2] / "docs" / "logprobs.md").read_text()
+
+
+def test_the_examples_run(real_tiles):
+    examples = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+    assert examples
+    exec("\n".join(examples), {})
+
+
+def test_the_size_rule_is_stated_as_coded():
+    stated = [int(cost) for cost in re.findall(r"than 1/(\d+) of", PAGE)]
+    assert stated == [dots.CPU_FORWARD_COST, dots.CPU_BACKWARD_COST, dots.GPU_COST]
