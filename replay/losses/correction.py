@@ -13,8 +13,9 @@ from replay.losses.loss_metrics import rejection_metrics, weight_metrics
 from replay.losses.mismatch_metrics import mismatch_metrics
 from replay.losses.presets import as_recipe
 from replay.losses.recipe import Recipe, normalizes, weight_level
-from replay.losses.reductions import row_sum
-from replay.losses.rejection import rule_name
+from replay.losses.reductions import as_floats
+from replay.losses.rejection import Rule, rule_name
+from replay.losses.weights import Ratio
 from replay.metrics import Metrics
 
 
@@ -53,7 +54,7 @@ def correct(
     """
     recipe = as_recipe(recipe)
     m = checked_mismatch(recipe, logprobs, sampler_logprobs, advantages, mask, old_logprobs, staleness, totals)
-    return apply_rules(recipe, m, mask, totals)
+    return apply_rules(recipe, m, totals)
 
 
 def checked_mismatch(
@@ -88,19 +89,20 @@ def checked_mismatch(
 
 
 @torch.no_grad()
-def apply_rules(recipe: Recipe, m: Mismatch, mask: Tensor, totals: Totals | None) -> Correction:
-    weights = m.live if recipe.weight is None else _masked("weight", recipe.weight(m), m)
-    verdicts = {rule_name(rule): _verdict(rule_name(rule), rule(m), m) for rule in recipe.reject}
-    keep = m.mask
+def apply_rules(recipe: Recipe, m: Mismatch, totals: Totals | None) -> Correction:
+    weights = _weights(recipe, m)
+    verdicts = {rule_name(rule): _verdict(rule, m) for rule in recipe.reject}
+    # Stays [B, 1], and so costs next to nothing, until a rule judges single tokens.
+    kept = torch.ones_like(m.lengths)
     for verdict in verdicts.values():
-        keep = keep & verdict
-    given = row_sum(mask.bool())
+        kept = kept * verdict
+    keep = (m.live * kept).bool() if verdicts else m.mask
     ratio = m.live if recipe.weight is None else m.ratio_at(weight_level(recipe))
-    metrics = (
-        mismatch_metrics(m, given) + weight_metrics(m, weights, ratio, keep) + rejection_metrics(m, verdicts, keep)
-    )
+    scratch = torch.empty_like(m.live)
+    metrics = mismatch_metrics(m, scratch) + weight_metrics(m, weights, ratio, kept, scratch)
+    metrics += rejection_metrics(m, verdicts, kept)
 
-    tokens, sequences = count(row_sum(keep) if shrinks(recipe) else given)
+    tokens, sequences = count(m.count(kept) if shrinks(recipe) else m.given)
     if weight_level(recipe) == "token":
         counts = Totals(tokens, sequences, 1, weights.sum(), m.lengths.sum())
     else:
@@ -121,11 +123,18 @@ def mean_weight(step: Totals) -> Tensor:
     return torch.where(mean > 1e-8, mean, 1.0)
 
 
-def _masked(name: str, weights: Tensor, m: Mismatch) -> Tensor:
-    check_tensor(f"The result of {name}", weights, m.live, per_sequence=True)
-    return torch.where(m.mask, weights[:, None] if weights.ndim == 1 else weights, 0.0)
+def _weights(recipe: Recipe, m: Mismatch) -> Tensor:
+    if recipe.weight is None:
+        return m.live
+    weights = _checked("weight", recipe.weight(m), m).to(m.live.dtype)
+    # Ours are finite in masked slots. A user's need not be.
+    return weights * m.live if isinstance(recipe.weight, Ratio) else torch.where(m.mask, weights, 0.0)
 
 
-def _verdict(name: str, keep: Tensor, m: Mismatch) -> Tensor:
-    check_tensor(f"The result of {name}", keep, m.live, per_sequence=True)
-    return (keep[:, None] if keep.ndim == 1 else keep).bool()
+def _verdict(rule: Rule, m: Mismatch) -> Tensor:
+    return as_floats(_checked(rule_name(rule), rule(m), m), m.live.dtype)
+
+
+def _checked(name: str, result: Tensor, m: Mismatch) -> Tensor:
+    check_tensor(f"The result of {name}", result, m.live, per_sequence=True)
+    return result[:, None] if result.ndim == 1 else result

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from replay.losses.members import LiveMembers
-from replay.losses.reductions import MAX_LOG_RATIO, clean_logprobs, row_sum
+from replay.losses.reductions import MAX_LOG_RATIO, as_floats, clean_logprobs, row_sum
 
 Level = Literal["token", "sequence", "geometric"]
 LEVELS = ("token", "sequence", "geometric")
@@ -29,6 +29,7 @@ class Mismatch:
         mask: Bool. False also where the sampler's logprob is not finite.
         live: `mask` as floats.
         lengths: [B, 1], the live tokens of each sequence.
+        given: [B, 1], its tokens under the caller's mask, including those without a usable sampler logprob.
         staleness: Weight versions between sampling and now, or None.
     """
 
@@ -43,11 +44,16 @@ class Mismatch:
     mask: Tensor
     live: Tensor
     lengths: Tensor
+    given: Tensor
     staleness: Tensor | None
 
     def sequence_mean(self, values: Tensor) -> Tensor:
         """[B, 1], from values that are 0 where masked."""
         return row_sum(values) / self.lengths.clamp(min=1)
+
+    def count(self, factor: Tensor) -> Tensor:
+        """[B, 1]: the sum of a [B, C] or [B, 1] factor over each sequence's live tokens."""
+        return self.lengths * factor if factor.shape[1] == 1 else row_sum(self.live * factor)
 
     def ratio_at(self, level: Level) -> Tensor:
         """Each token's ratio [B, C], or their product or geometric mean over the sequence [B, 1]."""
@@ -92,9 +98,11 @@ def compare(
     staleness: Tensor | None = None,
 ) -> Mismatch:
     dtype = torch.promote_types(logprobs.dtype, torch.float32)
-    mask = mask.bool() & sampler_logprobs.isfinite()
-    live = mask.to(dtype)
-    lengths = row_sum(live)
+    live = as_floats(mask, dtype)
+    given = row_sum(live)
+    # x - x is 0 for a finite x and NaN otherwise.
+    live.mul_((sampler_logprobs - sampler_logprobs).eq_(0))
+    mask, lengths = live.bool(), row_sum(live)
     current = clean_logprobs(logprobs, mask, dtype)
     trainer = current if old_logprobs is None else clean_logprobs(old_logprobs, mask, dtype)
     sampler = clean_logprobs(sampler_logprobs, mask, dtype)
@@ -113,6 +121,7 @@ def compare(
         mask=mask,
         live=live,
         lengths=lengths,
+        given=given,
         staleness=None if staleness is None else torch.where(mask, _with_token_axis(staleness).to(dtype), 0.0),
     )
 

@@ -1,54 +1,66 @@
 """What each part of a recipe did. The keys are described in `replay.metrics.catalog.loss`."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from replay.losses.inputs import Mismatch, Tokens
 from replay.losses.objectives import Surrogate
-from replay.losses.reductions import bucket_of, bucket_sums, extremes, row_sum
+from replay.losses.reductions import as_floats, dot, greatest, least, row_dot
 from replay.metrics import Metrics
 from replay.metrics.catalog.mismatch import LENGTH_STARTS
 
 
-def weight_metrics(m: Mismatch, weights: Tensor, ratio: Tensor, keep: Tensor) -> Metrics:
-    """`weights` are not normalised yet; `ratio` is what they would be with no rule."""
+def weight_metrics(m: Mismatch, weights: Tensor, ratio: Tensor, kept: Tensor, scratch: Tensor) -> Metrics:
+    """`weights` are not normalised yet. `ratio` is what they would be with no rule, and `kept` what rejection left."""
     tokens, total = m.lengths.sum(), weights.sum()
-    least, greatest = extremes(weights, m.mask)
-    cut = (ratio - weights) * m.live
-    lost = m.lengths - row_sum(weights * keep)
-    length = bucket_of(m.lengths, LENGTH_STARTS)
-    lost_by_length, by_length = (bucket_sums(values, length, len(LENGTH_STARTS) + 1) for values in (lost, m.lengths))
+    raised = torch.gt(weights, ratio, out=scratch).sum()
+    # Masked slots hold 0 / 0 at token level.
+    lost_share = torch.div(weights, ratio, out=scratch).nan_to_num_().neg_().add_(m.live).clamp_(min=0)
+    signal = m.advantages.abs()
+    discarded, lowered = row_dot(lost_share, signal).sum(), lost_share.sign_().sum()
+    by_length, lost_by_length = _by_length(m, m.lengths - row_dot(weights, kept))
     return (
         Metrics.mean("weight/mean", total, tokens)
-        + Metrics.min("weight/min", least)
-        + Metrics.max("weight/max", greatest)
-        + Metrics.ess("weight/ess", total, weights.square().sum(), tokens)
-        + Metrics.mean("weight/lowered_share", (cut > 0).sum(), tokens)
-        + Metrics.mean("weight/raised_share", (cut < 0).sum(), tokens)
+        + Metrics.min("weight/min", least(weights, m.live, scratch))
+        + Metrics.max("weight/max", greatest(weights, tokens))
+        + Metrics.ess("weight/ess", total, dot(weights, weights), tokens)
+        + Metrics.mean("weight/lowered_share", lowered, tokens)
+        + Metrics.mean("weight/raised_share", raised, tokens)
         + Metrics.means("weight/lost_by_length_*", lost_by_length, by_length)
-        + _discarded("weight", cut.clamp(min=0) / ratio.clamp(min=1e-30), m.advantages, m.live)
+        + Metrics.mean("discarded/weight", discarded, m.count(signal).sum())
     )
 
 
-def rejection_metrics(m: Mismatch, verdicts: dict[str, Tensor], keep: Tensor) -> Metrics:
-    tokens, sequences = m.lengths.sum(), (m.lengths > 0).sum()
-    dropped = m.live * ~keep
-    metrics = (
-        Metrics.mean("rejected/token_share", dropped.sum(), tokens)
-        + Metrics.mean("rejected/sequence_share", (row_sum(dropped) > 0).sum(), sequences)
-        + _discarded("rejection", dropped, m.advantages, m.live)
-    )
+def _by_length(m: Mismatch, values: Tensor) -> Tensor:
+    """[2, buckets]: the tokens of the sequences in each bucket of length, and their sum of the [B, 1] `values`."""
+    shorter = torch.cat([m.lengths < start for start in (0, *LENGTH_STARTS, math.inf)], 1).to(values.dtype)
+    return (torch.stack([m.lengths, values]) * shorter.diff()).sum(1)
+
+
+def rejection_metrics(m: Mismatch, verdicts: dict[str, Tensor], kept: Tensor) -> Metrics:
+    """Each verdict, and `kept`, which is their product, is 0 or 1 and [B, C] or [B, 1]."""
+    tokens, signal = m.lengths.sum(), m.advantages.abs()
+    all_signal = m.count(signal).sum()
+
+    def shares(tokens_key: str, signal_key: str, dropped: Tensor) -> Metrics:
+        of_tokens = Metrics.mean(tokens_key, m.count(dropped).sum(), tokens)
+        return of_tokens + Metrics.mean(signal_key, m.count(dropped * signal).sum(), all_signal)
+
+    dropped = 1 - kept
+    metrics = shares("rejected/token_share", "discarded/rejection", dropped)
+    metrics += Metrics.mean("rejected/sequence_share", m.count(dropped).sign().sum(), m.lengths.sign().sum())
     for name, verdict in verdicts.items():
-        dropped = m.live * ~verdict
-        metrics = metrics + Metrics.mean(f"rejected/by_{name}", dropped.sum(), tokens)
-        metrics = metrics + _discarded(f"by_{name}", dropped, m.advantages, m.live)
+        metrics += shares(f"rejected/by_{name}", f"discarded/by_{name}", 1 - verdict)
     return metrics
 
 
 @torch.no_grad()
 def objective_metrics(t: Tokens, surrogate: Surrogate, keep: Tensor, centering: Tensor | None) -> Metrics:
-    live = t.mask.to(t.ratio.dtype)
-    tokens = live.sum()
+    live = as_floats(t.mask, t.ratio.dtype)
+    tokens, signal = live.sum(), t.advantages.abs()
+    lost_share = (1 - surrogate.scale).clamp(min=0) * keep
     clipped = surrogate.clipped & t.mask
     metrics = (
         Metrics.mean("loss/clip_share", clipped.sum(), tokens)
@@ -56,7 +68,7 @@ def objective_metrics(t: Tokens, surrogate: Surrogate, keep: Tensor, centering: 
         + Metrics.mean("loss/clip_negative_share", (clipped & (t.advantages < 0)).sum(), tokens)
         + Metrics.mean("loss/anchor_k1", -t.log_ratio.sum(), tokens)
         + Metrics.sum("loss/clamped_tokens", t.clamped.sum())
-        + _discarded("objective", (1 - surrogate.scale).clamp(min=0) * keep, t.advantages, live)
+        + Metrics.mean("discarded/objective", row_dot(lost_share, signal).sum(), row_dot(live, signal).sum())
     )
     if centering is None or t.members is None:
         return metrics + Metrics.mean("loss/centering_abs_mean", 0, 0) + Metrics.mean("loss/uncentered_share", 0, 0)
@@ -66,11 +78,3 @@ def objective_metrics(t: Tokens, surrogate: Surrogate, keep: Tensor, centering: 
         + Metrics.mean("loss/centering_abs_mean", (centering.abs() * live).sum(), tokens)
         + Metrics.mean("loss/uncentered_share", uncentered.sum(), tokens)
     )
-
-
-def _discarded(name: str, lost: Tensor, advantages: Tensor, live: Tensor) -> Metrics:
-    """`lost` is the part of each token's gradient that was removed. A token counts for its |advantage|."""
-    signal = advantages.abs()
-    if signal.shape[1] == 1:
-        lost, live = row_sum(lost), row_sum(live)
-    return Metrics.mean(f"discarded/{name}", (signal * lost).sum(), (signal * live).sum())

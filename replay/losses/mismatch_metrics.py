@@ -7,7 +7,7 @@ from torch import Tensor
 
 from replay.losses.inputs import Mismatch
 from replay.losses.members import LiveMembers
-from replay.losses.reductions import MAX_LOG_RATIO, bucket_of, bucket_sums, extremes, row_sum
+from replay.losses.reductions import MAX_LOG_RATIO, dot, greatest, least, row_sum
 from replay.metrics import Metrics
 from replay.metrics.catalog.mismatch import (
     LENGTH_STARTS,
@@ -20,69 +20,78 @@ from replay.metrics.catalog.mismatch import (
 _LOG_PROBABILITY_STARTS = tuple(math.log(start) for start in PROBABILITY_STARTS)
 
 
-def mismatch_metrics(m: Mismatch, given: Tensor) -> Metrics:
-    """`given` counts each sequence's tokens under the caller's mask, unusable ones included."""
+def mismatch_metrics(m: Mismatch, scratch: Tensor) -> Metrics:
+    """`scratch` is a [B, C] buffer to overwrite."""
     tokens = m.lengths.sum()
     return (
         Metrics.sum("mismatch/tokens", tokens)
-        + Metrics.sum("mismatch/unusable_tokens", (given - m.lengths).sum())
-        + _over_tokens(m, tokens)
+        + Metrics.sum("mismatch/unusable_tokens", m.given.sum() - tokens)
+        + _ratio_moments(m, tokens, scratch)
+        + _outliers(m, tokens, scratch)
         + _over_sequences(m)
         + _by_position(m)
-        + _by_bucket("probability", m, bucket_of(m.sampler_logprobs, _LOG_PROBABILITY_STARTS), len(PROBABILITY_STARTS))
+        + _by_bucket("probability", m, m.sampler_logprobs, _LOG_PROBABILITY_STARTS)
         + _by_staleness(m, tokens)
         + Metrics.histogram("mismatch/log_ratio", _log_ratio_counts(m))
     )
 
 
-def _over_tokens(m: Mismatch, tokens: Tensor) -> Metrics:
-    size = m.raw_log_ratio.abs()
-    least, greatest = extremes(m.raw_log_ratio, m.mask)
+def _ratio_moments(m: Mismatch, tokens: Tensor, scratch: Tensor) -> Metrics:
     ratio_sum = m.ratio.sum()
     # ratio - 1 without the cancellation.
-    excess = m.k3 + m.log_ratio
+    excess = torch.add(m.k3, m.log_ratio, out=scratch)
     return (
         Metrics.mean("mismatch/k1", -m.raw_log_ratio.sum(), tokens)
         + Metrics.mean("mismatch/k3", m.k3.sum(), tokens)
         + Metrics.mean("mismatch/ratio_mean", ratio_sum, tokens)
-        + Metrics.mean("mismatch/chi2_token", (excess * (excess + 2)).sum(), tokens)
-        + Metrics.ess("mismatch/ess", ratio_sum, m.ratio.square().sum(), tokens)
-        + Metrics.mean("mismatch/abs_log_ratio_mean", size.sum(), tokens)
-        + Metrics.max("mismatch/abs_log_ratio_max", torch.maximum(-least, greatest))
-        + Metrics.min("mismatch/ratio_min", torch.where(tokens > 0, _exp(least), math.inf))
-        + Metrics.max("mismatch/ratio_max", torch.where(tokens > 0, _exp(greatest), -math.inf))
-        + Metrics.mean("mismatch/beyond_2_share", (size > math.log(2)).sum(), tokens)
-        + Metrics.sum("mismatch/clamped_tokens", (size > MAX_LOG_RATIO).sum())
+        + Metrics.mean("mismatch/chi2_token", dot(excess, excess) + 2 * excess.sum(), tokens)
+        + Metrics.ess("mismatch/ess", ratio_sum, dot(m.ratio, m.ratio), tokens)
+    )
+
+
+def _outliers(m: Mismatch, tokens: Tensor, scratch: Tensor) -> Metrics:
+    size = torch.abs(m.raw_log_ratio, out=scratch)
+    size_sum, largest = size.sum(), greatest(size, tokens)
+    beyond_2 = size.gt_(math.log(2)).sum()
+    clamped = torch.ne(m.raw_log_ratio, m.log_ratio, out=scratch).sum()
+    return (
+        Metrics.mean("mismatch/abs_log_ratio_mean", size_sum, tokens)
+        + Metrics.max("mismatch/abs_log_ratio_max", largest)
+        + Metrics.min("mismatch/ratio_min", least(m.ratio, m.live, scratch))
+        + Metrics.max("mismatch/ratio_max", greatest(m.ratio, tokens))
+        + Metrics.mean("mismatch/beyond_2_share", beyond_2, tokens)
+        + Metrics.sum("mismatch/clamped_tokens", clamped)
     )
 
 
 def _over_sequences(m: Mismatch) -> Metrics:
-    present = m.lengths > 0
+    present, lengths = m.lengths.sign(), m.lengths.clamp(min=1)
     sequences = present.sum()
     log_product = row_sum(m.raw_log_ratio)
-    gap = -log_product / m.lengths.clamp(min=1)
-    product = _exp(log_product) * present
-    trainer, sampler = -m.sequence_mean(m.trainer_logprobs), -m.sequence_mean(m.sampler_logprobs)
-    least, greatest = extremes(gap, present)
+    gap, sampler = -log_product / lengths, -row_sum(m.sampler_logprobs) / lengths
+    logs = torch.stack([log_product, gap, sampler + gap, sampler])
+    ratios = logs.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp() * present
+    _, gap_sum, trainer_log_ppl, sampler_log_ppl = logs.sum((1, 2))
+    product_sum, ppl_ratio, trainer_ppl, sampler_ppl = ratios.sum((1, 2))
+    product_squares = ratios[0].square().sum()
     return (
-        Metrics.mean("mismatch/chi2_sequence", ((product.square() - 1) * present).sum(), sequences)
-        + Metrics.ess("mismatch/sequence_ess", product.sum(), product.square().sum(), sequences)
-        + Metrics.mean("mismatch/log_ppl_gap", gap.sum(), sequences)
+        Metrics.mean("mismatch/chi2_sequence", product_squares - sequences, sequences)
+        + Metrics.ess("mismatch/sequence_ess", product_sum, product_squares, sequences)
+        + Metrics.mean("mismatch/log_ppl_gap", gap_sum, sequences)
         + Metrics.mean("mismatch/log_ppl_gap_abs", gap.abs().sum(), sequences)
-        + Metrics.min("mismatch/log_ppl_gap_min", least)
-        + Metrics.max("mismatch/log_ppl_gap_max", greatest)
-        + Metrics.mean("mismatch/ppl_ratio", (_exp(gap) * present).sum(), sequences)
-        + Metrics.mean("mismatch/trainer_log_ppl", trainer.sum(), sequences)
-        + Metrics.mean("mismatch/sampler_log_ppl", sampler.sum(), sequences)
-        + Metrics.mean("mismatch/trainer_ppl", (_exp(trainer) * present).sum(), sequences)
-        + Metrics.mean("mismatch/sampler_ppl", (_exp(sampler) * present).sum(), sequences)
+        + Metrics.min("mismatch/log_ppl_gap_min", least(gap, present))
+        + Metrics.max("mismatch/log_ppl_gap_max", -least(-gap, present))
+        + Metrics.mean("mismatch/ppl_ratio", ppl_ratio, sequences)
+        + Metrics.mean("mismatch/trainer_log_ppl", trainer_log_ppl, sequences)
+        + Metrics.mean("mismatch/sampler_log_ppl", sampler_log_ppl, sequences)
+        + Metrics.mean("mismatch/trainer_ppl", trainer_ppl, sequences)
+        + Metrics.mean("mismatch/sampler_ppl", sampler_ppl, sequences)
     )
 
 
 def _by_position(m: Mismatch) -> Metrics:
     columns = torch.stack([-m.raw_log_ratio.sum(0), m.k3.sum(0), m.live.sum(0)])
-    spans = zip((0, *LENGTH_STARTS), (*LENGTH_STARTS, None), strict=True)
-    k1, k3, counts = torch.stack([columns[:, start:end].sum(1) for start, end in spans], 1)
+    k1, k3, counts = torch.stack([span.sum(1) for span in columns.tensor_split(LENGTH_STARTS, 1)], 1)
     return _bucket_means("position", k1, k3, counts)
 
 
@@ -96,13 +105,20 @@ def _by_staleness(m: Mismatch, tokens: Tensor) -> Metrics:
         )
     return (
         Metrics.mean("mismatch/staleness_mean", m.staleness.sum(), tokens)
-        + Metrics.max("mismatch/staleness_max", extremes(m.staleness, m.mask)[1])
-        + _by_bucket("staleness", m, bucket_of(m.staleness, STALENESS_STARTS), len(STALENESS_STARTS))
+        + Metrics.max("mismatch/staleness_max", greatest(m.staleness, tokens))
+        + _by_bucket("staleness", m, m.staleness, STALENESS_STARTS)
     )
 
 
-def _by_bucket(axis: str, m: Mismatch, index: Tensor, last: int) -> Metrics:
-    log_ratio, k3, counts = (bucket_sums(values, index, last + 1) for values in (m.raw_log_ratio, m.k3, m.live))
+def _by_bucket(axis: str, m: Mismatch, values: Tensor, starts: tuple[float, ...]) -> Metrics:
+    left, inside = m.live.clone(), torch.empty_like(m.live)
+    sums = []
+    for end in (*starts, None):
+        if end is not None:
+            left.sub_(torch.lt(values, end, out=inside).mul_(left))
+        bucket = left if end is None else inside
+        sums += [dot(bucket, m.raw_log_ratio), dot(bucket, m.k3), bucket.sum()]
+    log_ratio, k3, counts = torch.stack(sums).view(-1, 3).T
     return _bucket_means(axis, -log_ratio, k3, counts)
 
 
@@ -119,8 +135,8 @@ def _bucket_means(
 
 def _log_ratio_counts(m: Mismatch) -> Tensor:
     """A float32's top 11 bits (sign, exponent, two of the mantissa) are a logarithmic bin, found without a search."""
-    index = ((m.log_ratio.float().view(torch.int32) >> 21) + 1024).long()
-    by_sign = bucket_sums(m.live, index, 2048).view(2, 1024)
+    index = (m.log_ratio.float().view(torch.int32) >> 21).add_(1024).long()
+    by_sign = m.live.new_zeros(len(index), 2048).scatter_add_(1, index, m.live).sum(0).view(2, 1024)
     first = 4 * (127 + LOG_RATIO_MIN_EXPONENT)
     last = first + LOG_RATIO_BINS_PER_SIDE - 1
     negative, positive = torch.cat([by_sign[:, first:last], row_sum(by_sign[:, last:])], 1)
@@ -141,7 +157,3 @@ def member_metrics(members: LiveMembers | None) -> Metrics:
         + Metrics.mean("mismatch/support_tv", (members.total(members.tv_terms()) * support).sum(), support.sum())
         + Metrics.mean("mismatch/head_mass", (members.total(members.sampler_probs) * head).sum(), head.sum())
     )
-
-
-def _exp(log_values: Tensor) -> Tensor:
-    return log_values.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()

@@ -86,7 +86,7 @@ def policy_loss(
     m = checked_mismatch(recipe, logprobs, sampler_logprobs, advantages, mask, old_logprobs, staleness, totals)
     _check_anchor(recipe, old_logprobs, members)
     _check_penalty_inputs(recipe, logprobs, ref_logprobs, entropy)
-    correction = apply_rules(recipe, m, mask, totals)
+    correction = apply_rules(recipe, m, totals)
     step = correction.counts if totals is None else totals
 
     t = anchor(
@@ -98,7 +98,7 @@ def policy_loss(
     )
     policy, policy_metrics = _policy_term(recipe, t, correction, step)
     per_token, penalty_metrics = _add_penalties(policy, recipe, t, ref_logprobs, entropy)
-    lengths = row_sum(t.mask if shrinks(recipe) else mask.bool())
+    lengths = row_sum(t.mask) if shrinks(recipe) else m.given
     loss = aggregate(row_sum(per_token), lengths, step, recipe.aggregation, recipe.max_length)
 
     # The shares of one step add up to 1, so the key reads as that step's loss, and as a mean over several steps.

@@ -1,4 +1,8 @@
-"""Masked arithmetic shared by the losses and their metrics."""
+"""Masked arithmetic shared by the losses and their metrics.
+
+Masks are mostly 0/1 floats here: on a CPU, operations that read or write bools are several times slower. Work that
+has no gradient is done in place where it can be, because a fresh buffer costs more than the arithmetic on it.
+"""
 
 import math
 
@@ -11,7 +15,7 @@ MIN_LOGPROB = -1e4
 
 
 def clean_logprobs(logprobs: Tensor, mask: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.where(mask, logprobs.to(dtype), 0.0).clamp(min=MIN_LOGPROB)
+    return torch.where(mask, logprobs.to(dtype), 0.0).clamp_(min=MIN_LOGPROB)
 
 
 def row_sum(values: Tensor) -> Tensor:
@@ -29,21 +33,27 @@ def within(values: Tensor, low: float | None, high: float | None) -> Tensor:
     return values >= low if high is None else (values >= low) & (values <= high)
 
 
-def extremes(values: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-    """The least and the greatest live value; inf and -inf when there is none."""
+def as_floats(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    return mask.bool().to(torch.uint8).to(dtype)
+
+
+def dot(left: Tensor, right: Tensor) -> Tensor:
+    return left.flatten().dot(right.flatten())
+
+
+def row_dot(values: Tensor, factor: Tensor) -> Tensor:
+    """[B, 1]: the row sums of `values * factor`, without forming that product when `factor` is [B, 1]."""
+    return row_sum(values) * factor if factor.shape[1] == 1 else row_sum(values * factor)
+
+
+def least(values: Tensor, live: Tensor, scratch: Tensor | None = None) -> Tensor:
+    """The least of values that are 0 where masked, or inf if none is live."""
     if not values.numel():
-        return values.new_full((), math.inf), values.new_full((), -math.inf)
-    return torch.where(mask, values, math.inf).amin(), torch.where(mask, values, -math.inf).amax()
+        return values.new_full((), math.inf)
+    nan_where_masked = torch.div(values, live, out=torch.empty_like(values) if scratch is None else scratch)
+    return nan_where_masked.nan_to_num_(math.inf, math.inf, -math.inf).amin()
 
 
-def bucket_of(values: Tensor, starts: tuple[float, ...]) -> Tensor:
-    """How many of `starts` each value has reached. `torch.bucketize` would need them copied to the device first."""
-    index = torch.zeros_like(values, dtype=torch.uint8)
-    for start in starts:
-        index += (values >= start).to(torch.uint8)
-    return index.long()
-
-
-def bucket_sums(values: Tensor, index: Tensor, buckets: int) -> Tensor:
-    """[buckets]. Each row is summed on its own first, which runs in parallel and does not depend on the split."""
-    return values.new_zeros(values.shape[0], buckets).scatter_add_(1, index, values).sum(0)
+def greatest(values: Tensor, count: Tensor) -> Tensor:
+    """The greatest of values that are 0 where masked and never negative, or -inf if `count` is 0."""
+    return torch.where(count > 0, values.amax() if values.numel() else count, -math.inf)

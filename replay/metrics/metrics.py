@@ -109,5 +109,5 @@ class Metrics(Mapping[str, float]):
 
 
 def _single(key: str, reduction: Reduction, *parts: Number | Vector) -> Metrics:
-    detached = tuple(part.detach() if isinstance(part, Tensor) else part for part in parts)
+    detached = tuple([part.detach() if isinstance(part, Tensor) and part.requires_grad else part for part in parts])
     return Metrics(((key, reduction, detached),))

@@ -33,14 +33,16 @@ def to_host(records: Sequence[Record]) -> list[Tally]:
     alike = defaultdict(list)
     for _, _, parts in records:
         for part in parts:
-            if isinstance(part, Tensor):
+            if isinstance(part, Tensor) and not part.is_cpu:
                 alike[part.device, part.dtype].append(part.reshape(-1))
     fetched = {kind: iter(torch.cat(tensors).cpu().double().tolist()) for kind, tensors in alike.items()}
 
     def floats(part: Any) -> list[float]:
-        if isinstance(part, Tensor):
+        if not isinstance(part, Tensor):
+            return np.asarray(part, dtype=np.float64).reshape(-1).tolist()
+        if not part.is_cpu:
             return list(islice(fetched[part.device, part.dtype], part.numel()))
-        return np.asarray(part, dtype=np.float64).reshape(-1).tolist()
+        return part.flatten().tolist() if part.ndim else [part.item()]
 
     return [(key, reduction, [floats(part) for part in parts]) for key, reduction, parts in records]
 
@@ -53,7 +55,7 @@ def merge(tallies: Iterable[Tally]) -> list[Tally]:
             _, earlier_reduction, earlier = merged[key]
             if reduction != earlier_reduction:
                 raise ReplayError(f"Metric {key!r} is both a {earlier_reduction} and a {reduction}. Rename one.")
-            parts = [_combine(reduction, *pair) for pair in zip_longest(earlier, parts, fillvalue=[])]
+            parts = [_combine(reduction, a or [], b or []) for a, b in zip_longest(earlier, parts)]
         merged[key] = (key, reduction, parts)
     return list(merged.values())
 
