@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from replay.errors import ReplayError
 from replay.rollouts import Experience, Sampling
 
@@ -48,9 +50,9 @@ class Rollouts:
             extra = {key: value for key, value in results.items() if key not in _RECORDED_KEYS}
             results = _from_columns(results, len(prompts), trainer.args)
         _check_results(results, len(prompts))
-        self.lost = [result is None or not result.completion_length for result in results]
         filler = _filler(trainer.eos_token_ids[0])
-        self.experiences = [filler if lost else result for result, lost in zip(results, self.lost, strict=True)]
+        self.experiences = [each if each is not None and each.completion_length else filler for each in results]
+        self.lost = [each is filler for each in self.experiences]
         return extra | {
             "prompt_ids": [each.tokens[: each.prompt_length].tolist() for each in self.experiences],
             "completion_ids": [each.tokens[each.prompt_length :].tolist() for each in self.experiences],
@@ -88,7 +90,11 @@ def _seed(*parts: int) -> int:
 def _filler(token: int) -> Experience:
     """Keeps TRL's groups whole. It carries no loss."""
     return Experience(
-        tokens=[token, token], prompt_length=1, logprobs=[0.0], action_mask=[False], sampling=Sampling(1.0)
+        tokens=torch.tensor([token, token]),
+        prompt_length=1,
+        logprobs=torch.zeros(1),
+        action_mask=torch.tensor([False]),
+        sampling=Sampling(1.0),
     )
 
 
@@ -97,23 +103,16 @@ def _from_columns(columns: Mapping[str, Any], size: int, args: Any) -> list[Expe
         column = columns.get(key)
         if not isinstance(column, Sequence) or isinstance(column, str) or len(column) != size:
             raise ReplayError(f"rollout_func must return {key!r} as a list with one entry for each of {size} prompts.")
-    experiences = []
-    for index in range(size):
-        prompt, completion, logprobs = (columns[key][index] for key in _TRL_KEYS)
-        recorded = {"sampling": _sampling(args)} | {
-            key: columns[key][index] for key in _RECORDED_KEYS if key in columns
-        }
-        experiences.append(
-            Experience(
-                tokens=[*prompt, *completion],
-                prompt_length=len(prompt),
-                logprobs=logprobs,
-                action_mask=columns["env_mask"][index] if "env_mask" in columns else None,
-                origin=f"rollout_func, sample {index}",
-                **recorded,
-            )
-        )
-    return experiences
+    return [_from_row(columns, index, _sampling(args)) for index in range(size)]
+
+
+def _from_row(columns: Mapping[str, Any], index: int, sampling: Sampling) -> Experience:
+    prompt, completion, logprobs = (columns[key][index] for key in _TRL_KEYS)
+    fields: dict[str, Any] = {"tokens": [*map(int, prompt), *map(int, completion)], "sampling": sampling}
+    fields |= {key: columns[key][index] for key in _RECORDED_KEYS if key in columns}
+    if "env_mask" in columns:
+        fields["action_mask"] = columns["env_mask"][index]
+    return Experience(prompt_length=len(prompt), logprobs=logprobs, origin=f"rollout_func, sample {index}", **fields)
 
 
 def _check_results(results: Any, size: int) -> None:

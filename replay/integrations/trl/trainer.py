@@ -12,26 +12,15 @@ from trl import GRPOTrainer
 
 from replay.errors import ReplayError
 from replay.integrations.monitor import Monitor
+from replay.integrations.trl.callback import MonitorCallback
 from replay.integrations.trl.rollouts import Rollouts
 from replay.integrations.trl.settings import reconcile
 from replay.losses import Recipe, Totals, correct, policy_loss, totals
-from replay.metrics import Metrics, describe
+from replay.metrics import Metrics, Reduced, describe
 from replay.rollouts import Batch, collate
 from replay.scoring import Scores, score
 
 _SCORE_OPTIONS = ("routes", "support", "layout", "rebuild_support")
-# TRL's names for what the dashboards show under ours.
-_SHARED_KEYS = {
-    "reward": "reward/mean",
-    "frac_reward_zero_std": "reward/equal_groups",
-    "completions/mean_length": "rollout/length",
-    "completions/clipped_ratio": "rollout/truncated",
-    "grad_norm": "train/grad_norm",
-    "learning_rate": "train/learning_rate",
-    "step_time": "time/step",
-    "eval_reward": "eval/reward",
-    "eval_completions/mean_length": "eval/length",
-}
 
 
 @dataclass
@@ -77,14 +66,13 @@ class ReplayGRPOTrainer(GRPOTrainer):
         super().__init__(*args, rollout_func=self._rollouts, **kwargs)
         self.recipe = reconcile(recipe, self.args)
         self.monitor = Monitor(tokenizer=self._tokenizer, output_dir=self.args.output_dir)
+        self._to_monitor = MonitorCallback(self.monitor)
+        # First, or wandb's callback would write its next row over the monitor's.
+        self.callback_handler.callbacks.insert(0, self._to_monitor)
         self._unlogged = {"train": Metrics(), "eval": Metrics()}
         self._step_inputs: list[Any] = []
         self._prepared: deque[_MicroBatch] = deque()
         self._old_pass_is_next = False
-
-    def train(self, *args: Any, **kwargs: Any) -> Any:
-        with self.monitor:
-            return super().train(*args, **kwargs)
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         """Called once per optimiser step, with all of its micro-batches."""
@@ -177,16 +165,13 @@ class ReplayGRPOTrainer(GRPOTrainer):
         return out.loss + self.router_aux_loss_coef * balance.mean() / micro_batches
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        """TRL's loggers get the keys that have a healthy range. The monitor gets all of them."""
+        """TRL's loggers get the keys that have a healthy range. The monitor gets all of training's."""
         mode = self._mode()
         reduced, self._unlogged[mode] = self._unlogged[mode].reduce(), Metrics()
         prefix = "eval_" if mode == "eval" else ""
         logs.update({prefix + key: value for key, value in reduced.items() if _has_healthy_range(key)})
+        self._to_monitor.reduced = reduced if mode == "train" else Reduced()
         super().log(logs, start_time)
-        shared = {ours: logs[theirs] for theirs, ours in _SHARED_KEYS.items() if logs.get(theirs) is not None}
-        reduced.update(shared)
-        if reduced:
-            self.monitor.log(reduced if mode == "train" else shared, self.state.global_step)
 
     def _score(self, model: nn.Module, batch: Batch, **options: Any) -> Scores:
         with self.accelerator.autocast():
