@@ -13,6 +13,7 @@ from replay.metrics import Metrics, Reduced
 from replay.metrics.collective import gather_json
 from replay.rollouts import Experience
 from trainers.config.schema import Config
+from trainers.console import say
 from trainers.planning import spread
 from trainers.policy import Policy
 from trainers.run_folder import keep_samples
@@ -66,6 +67,7 @@ class AgreementCheck:
             raise ReplayError(self._explain(symptom, experiences, version, routes))
         if self._first_gap is None:
             self._first_gap = self._gap
+            say(f"Sampler and trainer agree: their logprobs differ by {self._gap:.2g} a token")
 
     def metrics(self) -> Metrics:
         return Metrics() if self._gap is None else Metrics.mean("check/gap", self._gap)

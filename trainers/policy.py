@@ -19,6 +19,7 @@ from replay.rollouts import Batch
 from replay.scoring import Scores
 from replay.scoring.model import language_model
 from trainers.config.schema import Config, OptimizerConfig
+from trainers.console import say
 from trainers.loading import compute_dtype, load_model, load_tokenizer, load_trainable
 from trainers.tensor_files import gathered, placed_like, read_tensors, write_tensors
 
@@ -34,6 +35,7 @@ class Policy:
         self._accelerator = accelerator
         self.device: torch.device = accelerator.device
         self._dtype = compute_dtype(config.model, self.device)
+        say(f"Loading {config.model.name} for {str(self._dtype).removeprefix('torch.')} on {self.device.type}")
         self._unwrapped = load_trainable(config.model, self._dtype, checkpoint and checkpoint / "model")
         self.tokenizer = load_tokenizer(config.model)
         trained = {name: each for name, each in self._unwrapped.named_parameters() if each.requires_grad}

@@ -13,7 +13,7 @@ from trainers.config.schema import Config
 from trainers.functions import UserFunction
 from trainers.samplers import Request, Sampler, derive_seed
 from trainers.sources.base import Episode, Messages
-from trainers.sources.prompts import Prompt, render_chat
+from trainers.sources.prompts import Prompt, as_text, render_chat
 
 _REPLY_MARKER = "@@the reply ends here@@"
 
@@ -80,7 +80,7 @@ class Player:
             if turn is None:
                 dialogue.lost = True
                 continue
-            text = self._tokenizer.decode(turn.tokens[turn.prompt_length :].tolist(), skip_special_tokens=True)
+            text = as_text(self._tokenizer, turn.tokens[turn.prompt_length :])
             dialogue.turns.append(turn)
             dialogue.messages.append({"role": "assistant", "content": text})
         return [each for each in dialogues if not each.lost and each.turns[-1].finish_reason != "length"]

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from replay.errors import ReplayError
 from trainers.config.schema import DataConfig
 from trainers.sources.base import Messages
@@ -79,6 +81,11 @@ class Prompts:
 
     def _origin(self, index: int) -> str:
         return f"{self._name} row {index + 1}"
+
+
+def as_text(tokenizer: Any, tokens: Tensor) -> str:
+    """What the model wrote, with no spaces tidied away."""
+    return tokenizer.decode(tokens.tolist(), skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
 
 def render_chat(tokenizer: Any, messages: Messages, config: DataConfig) -> str:

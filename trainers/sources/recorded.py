@@ -16,10 +16,12 @@ from replay.scoring.model import language_model
 from trainers import ranks
 from trainers.agreement import AgreementCheck
 from trainers.config.schema import Config
+from trainers.console import say
 from trainers.objective import build_objective
 from trainers.policy import Policy
 from trainers.sources.base import Episode, Rollouts, Source
 from trainers.sources.order import DataOrder
+from trainers.sources.prompts import as_text
 from trainers.sources.rewards import Rewards, describe_groups
 
 _CHUNK = 256
@@ -33,6 +35,7 @@ class RecordedSource(Source):
         self._config = config
         self._policy = policy
         self._experiences = ranks.on_every_rank(self._load)
+        say(f"Checking and rewarding {len(self._experiences)} rollouts")
         with policy.arithmetic():
             scoring.check(policy.model, [])  # Its first call runs the model, so all ranks make that one together.
         found = sorted(row for shared in gather_json(ranks.on_every_rank(self._examine)) for row in shared)
@@ -102,11 +105,11 @@ class RecordedSource(Source):
         return rows
 
     def _episode(self, experience: Experience) -> Episode:
-        decode, tokens = self._policy.require_tokenizer().decode, experience.tokens.tolist()
-        text = decode(tokens[experience.prompt_length :], skip_special_tokens=True)
+        tokenizer = self._policy.require_tokenizer()
+        text = as_text(tokenizer, experience.tokens[experience.prompt_length :])
         if isinstance(messages := experience.info.get("messages"), list):
             return Episode(experience, messages, [{"role": "assistant", "content": text}], experience.info)
-        prompt = decode(tokens[: experience.prompt_length], skip_special_tokens=True)
+        prompt = as_text(tokenizer, experience.tokens[: experience.prompt_length])
         return Episode(experience, prompt, text, experience.info)
 
 
