@@ -58,7 +58,7 @@ class Policy:
     @torch.no_grad()
     def reference_logprobs(self, batch: Batch) -> Tensor:
         """Over the same support, but by the reference's own routes."""
-        options = self._score_options() | {"routes": False}
+        options: dict[str, Any] = {**self._score_options(), "routes": False}
         if self._reference is not None:
             return replay.score(self._reference, batch, **options).logprobs
         with self._unwrapped.disable_adapter():

@@ -124,7 +124,8 @@ def _positions(sequence: SampledSequence) -> np.ndarray:
     scored = np.asarray(sequence.scored).astype(np.int64)
     length = len(sequence.tokens) - sequence.prompt_length
     if len(scored) and (scored.min() < 0 or scored.max() >= length):
-        raise ReplayError(f"`scored` must hold completion indexes, from 0 to {length - 1}; found {scored.min()} to {scored.max()}.")
+        found = f"{scored.min()} to {scored.max()}"
+        raise ReplayError(f"`scored` must hold completion indexes, from 0 to {length - 1}; found {found}.")
     turn_starts = np.union1d([0], np.asarray(sequence.turn_starts)).astype(np.int64)
     output_start = turn_starts[np.searchsorted(turn_starts, scored, side="right") - 1]
     prompt = sequence.prompt_length

@@ -43,7 +43,7 @@ class GivenLogits:
 
     def tile(self, columns: slice) -> Tensor:
         """In the logits' own dtype, and possibly a view of them."""
-        return self.logits[..., columns].flatten(0, -2) if self._all_rows else self.logits[(*self._index, columns)]
+        return self.logits[..., columns].flatten(0, -2) if self._all_rows else self.logits[..., columns][self._index]
 
     def whole_rows(self, rows: slice) -> Tensor:
         return self.logits[tuple(index[rows] for index in self._index)].to(self.dtype)
@@ -55,7 +55,7 @@ class GivenLogits:
         if self._all_rows:
             self._grad[..., columns] = grad.reshape(*self.logits.shape[:-1], -1)
         else:
-            self._grad[(*self._index, columns)] = grad.to(self._grad.dtype)
+            self._grad[..., columns][self._index] = grad.to(self._grad.dtype)
 
     def gradients(self) -> tuple[Tensor | None, ...]:
         return (self._grad,)

@@ -1,7 +1,7 @@
 """One forward pass of a stock model over a batch, replaying what the batch recorded."""
 
 from replay.scoring.head_inputs import HeadInputs, head_inputs
-from replay.scoring.score import Scores, score
+from replay.scoring.scores import Scores, score
 from replay.scoring.validation import check
 
 __all__ = ["HeadInputs", "Scores", "check", "head_inputs", "score"]

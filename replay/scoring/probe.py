@@ -112,7 +112,8 @@ def _probe_head(model: nn.Module) -> HeadFacts:
     """Is the head the matrix product it seems to be, and does the traced transform give the model's logits?"""
     head = language_model(model).get_output_embeddings()
     obstacle = why_not_linear(head)
-    forward, tracer, seen = own_forward(head), TransformTracer(), {}
+    forward, tracer = own_forward(head), TransformTracer()
+    seen: dict[str, Any] = {}
 
     def compare_and_spread(hidden: Tensor) -> Tensor:
         logits = forward(hidden)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-_ELEMENT_WISE = {
+_ELEMENT_WISE: dict[str, Callable[..., Any]] = {
     "mul": torch.mul,
     "rmul": torch.mul,
     "imul": torch.mul,

@@ -79,7 +79,8 @@ class TreeAttention:
             from torch.nn.attention.bias import causal_lower_right
 
             causal = causal_lower_right(query.shape[2], key.shape[2])
-            return F.scaled_dot_product_attention(*_in_autocast_dtype(query, key, value), causal, **options)
+            query, key, value = _in_autocast_dtype(query, key, value)
+            return F.scaled_dot_product_attention(query, key, value, causal, **options)
         # `is_causal` lines the first query up with the first key, so blank queries stand in for the ancestors.
         query = F.pad(query, (0, 0, ancestors, 0))
         return F.scaled_dot_product_attention(query, key, value, is_causal=True, **options)[:, :, ancestors:]

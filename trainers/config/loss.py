@@ -26,7 +26,7 @@ class LossConfig(Section):
     """Score centering. The sampler must record the logprobs of each support's members."""
     aggregation: str | None = None
     """How token losses are averaged, such as token-mean or seq-mean-token-mean."""
-    max_length: int | None = Field(None, ge=1)
+    max_length: int | None = Field(default=None, ge=1)
     """What seq-mean-token-sum-norm divides by. Unset: rollout.max_new_tokens."""
     advantages: Literal["grpo", "dr_grpo", "rloo"] | None = None
     """How a reward is compared with its group."""
@@ -36,9 +36,9 @@ class LossConfig(Section):
     """A penalty for leaving the reference model, as in {coef: 0.01, estimator: k3}."""
     reference: str | None = None
     """A hub name or folder of the reference model. Unset: model.name."""
-    ratio_penalty: float | None = Field(None, ge=0)
+    ratio_penalty: float | None = Field(default=None, ge=0)
     """Coefficient of the squared log ratio."""
-    entropy_bonus: float | None = Field(None, ge=0)
+    entropy_bonus: float | None = Field(default=None, ge=0)
     """Coefficient of the entropy."""
-    load_balancing: float = Field(0.0, ge=0)
+    load_balancing: float = Field(default=0.0, ge=0)
     """Coefficient of the routers' load-balancing loss, a mean over sequences."""

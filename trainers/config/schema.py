@@ -15,9 +15,9 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 class LoraConfig(Section):
     """Train low-rank adapters on a frozen model."""
 
-    rank: int = Field(0, ge=0)
+    rank: int = Field(default=0, ge=0)
     """0 trains the whole model, on fp32 master weights."""
-    alpha: float = Field(32.0, gt=0)
+    alpha: float = Field(default=32.0, gt=0)
     """Adapters are scaled by alpha / rank."""
     target_modules: list[str] | None = None
     """Names of the modules to adapt. Unset: every linear layer but the head and the routers."""
@@ -75,25 +75,25 @@ class DataConfig(Section):
 class RolloutConfig(Section):
     """What one step samples."""
 
-    groups: int = Field(32, ge=1)
+    groups: int = Field(default=32, ge=1)
     """Prompts in a step, over all ranks."""
-    group_size: int = Field(8, ge=2)
+    group_size: int = Field(default=8, ge=2)
     """Completions sampled for each prompt."""
-    max_new_tokens: int = Field(512, ge=1)
+    max_new_tokens: int = Field(default=512, ge=1)
     """Longest reply, in each turn."""
-    temperature: float = Field(1.0, ge=1e-5)
+    temperature: float = Field(default=1.0, ge=1e-5)
     """Divides the logits."""
-    top_k: int = Field(50, ge=0)
+    top_k: int = Field(default=50, ge=0)
     """Keep this many tokens; 0 keeps all. vLLM records a support only with top-k on."""
-    top_p: float = Field(0.95, gt=0, le=1)
+    top_p: float = Field(default=0.95, gt=0, le=1)
     """Keep the likeliest tokens that reach this mass."""
-    min_p: float = Field(0.0, ge=0, le=1)
+    min_p: float = Field(default=0.0, ge=0, le=1)
     """Keep tokens at least this likely, relative to the likeliest."""
     environment: str | None = None
     """`module:function` that answers each reply with the next message, or ends the episode."""
-    max_turns: int = Field(4, ge=1)
+    max_turns: int = Field(default=4, ge=1)
     """Most replies in an episode with an environment."""
-    resample_rounds: int = Field(0, ge=0)
+    resample_rounds: int = Field(default=0, ge=0)
     """How often a group whose rewards are all equal is replaced with one from another prompt."""
     mask_truncated: bool = False
     """Give no loss to completions that were cut off by length. Their rewards still count in the group."""
@@ -102,7 +102,7 @@ class RolloutConfig(Section):
 class RewardConfig(Section):
     """What a completion is worth."""
 
-    functions: list[str] | None = Field(None, min_length=1)
+    functions: list[str] | None = Field(default=None, min_length=1)
     """`module:function` each, as TRL calls them. Unset: recorded rewards, or else `trainers.maths:correct`."""
     weights: list[float] | None = None
     """One for each function. Unset: a plain sum."""
@@ -132,11 +132,11 @@ class ReplayConfig(Section):
 class BatchConfig(Section):
     """How a step's rollouts become updates."""
 
-    minibatches: int = Field(1, ge=1)
+    minibatches: int = Field(default=1, ge=1)
     """Optimiser updates that a step's groups are divided over."""
-    epochs: int = Field(1, ge=1)
+    epochs: int = Field(default=1, ge=1)
     """Passes over a step's rollouts."""
-    micro_tokens: int = Field(8192, ge=1)
+    micro_tokens: int = Field(default=8192, ge=1)
     """Most tokens, prompts included, in one forward pass on one rank. Changes memory, never the gradient."""
     skip_idle: bool = True
     """Do not run sequences that cannot change the gradient. The model's metrics then cover only the others."""
@@ -147,19 +147,19 @@ class OptimizerConfig(Section):
 
     name: Literal["adamw", "sgd"] = "adamw"
     """sgd has no momentum."""
-    lr: float = Field(1e-6, ge=0)
+    lr: float = Field(default=1e-6, ge=0)
     """Peak learning rate."""
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     """Of AdamW."""
-    eps: float = Field(1e-8, gt=0)
+    eps: float = Field(default=1e-8, gt=0)
     """Of AdamW."""
-    weight_decay: float = Field(0.0, ge=0)
+    weight_decay: float = Field(default=0.0, ge=0)
     """Applies to every trained parameter."""
-    max_grad_norm: float | None = Field(1.0, gt=0)
+    max_grad_norm: float | None = Field(default=1.0, gt=0)
     """Clip the gradient to this norm. null: never."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """After the warm-up. linear and cosine fall towards 0 at the end of the run."""
-    warmup_steps: int = Field(0, ge=0)
+    warmup_steps: int = Field(default=0, ge=0)
     """Steps over which the rate rises to its peak."""
 
 
@@ -170,26 +170,26 @@ class EvaluationConfig(Section):
     """A data set with the columns of `data.prompts`. Unset: no evaluation."""
     split: str = "test"
     """Of a data set that has several."""
-    every: int = Field(20, ge=1)
+    every: int = Field(default=20, ge=1)
     """Steps between evaluations."""
-    max_prompts: int = Field(256, ge=1)
+    max_prompts: int = Field(default=256, ge=1)
     """Use the first so many."""
-    samples: int = Field(1, ge=1)
+    samples: int = Field(default=1, ge=1)
     """Completions for each prompt."""
-    temperature: float | None = Field(None, ge=0)
+    temperature: float | None = Field(default=None, ge=0)
     """0 is greedy. Unset: as in training."""
 
 
 class CheckConfig(Section):
     """The comparison of sampler and trainer before the first step and after each weight push."""
 
-    samples: int = Field(8, ge=0)
+    samples: int = Field(default=8, ge=0)
     """Sequences compared, over all ranks. 0 turns the check off."""
-    max_new_tokens: int = Field(32, ge=1)
+    max_new_tokens: int = Field(default=32, ge=1)
     """Length of the completions that are sampled for it."""
-    max_gap: float | None = Field(None, gt=0)
+    max_gap: float | None = Field(default=None, gt=0)
     """Stop above this mean absolute logprob gap. Unset: 0.15, or 1 for an int8 or int4 embedded sampler."""
-    max_growth: float | None = Field(4.0, gt=1)
+    max_growth: float | None = Field(default=4.0, gt=1)
     """Stop when a server's gap is this many times its first, and above 0.03. null: never."""
     summary: bool = False
     """End the run with a table of mismatch with and without each replay."""
@@ -198,11 +198,11 @@ class CheckConfig(Section):
 class CheckpointConfig(Section):
     """What is kept. The last step, and a step that a signal or a failed check ends, is always saved."""
 
-    every: int = Field(50, ge=1)
+    every: int = Field(default=50, ge=1)
     """Steps between checkpoints."""
-    keep: int = Field(2, ge=1)
+    keep: int = Field(default=2, ge=1)
     """How many of the newest stay on disk."""
-    rollouts_every: int = Field(0, ge=0)
+    rollouts_every: int = Field(default=0, ge=0)
     """Steps between saving a step's rollouts, for `replay doctor`. 0: never."""
 
 
@@ -226,9 +226,9 @@ class Config(Section):
     """Must be new or empty unless resuming. Unset: a new folder under runs/."""
     resume: bool = False
     """Continue from the newest checkpoint in output_dir, or start there if it has none."""
-    steps: int = Field(100, ge=1)
+    steps: int = Field(default=100, ge=1)
     """Rollout batches to train on. Also the last policy version."""
-    seed: int = Field(0, ge=0)
+    seed: int = Field(default=0, ge=0)
     """Decides data order, samples and new weights."""
     cpu_threads: Annotated[int, Field(ge=1)] | Literal["all"] | None = None
     """Torch's threads in each process; `all` shares out the cores. Unset: the launcher's choice, usually 1."""

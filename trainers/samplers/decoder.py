@@ -18,6 +18,8 @@ class Decoder:
     an open `record_routes` block on the model, if routes are wanted.
     """
 
+    logits: Tensor
+
     def __init__(self, model: Any, prompts: Sequence[Sequence[int]], routing: RoutingRun | None) -> None:
         self._model = model
         self._routing = routing
@@ -60,5 +62,5 @@ class Decoder:
             options["position_ids"] = (self._attention_mask.cumsum(-1) - 1).clamp(min=0)[:, -input_ids.shape[1] :]
         output = self._model(input_ids=input_ids, attention_mask=self._attention_mask, use_cache=True, **options)
         self._cache = getattr(output, self._cache_name)
-        self.logits: Tensor = output.logits[:, -1].float()
+        self.logits = output.logits[:, -1].float()
         return None if self._routing is None else self._routing.routes

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from replay.errors import ReplayError
 from replay.precision import emulated_half_matmuls
-from replay.rollouts import Experience, Sampling, Support
+from replay.rollouts import Experience, Sampling, Support, WeightSpan
 from replay.routing import RoutingRun, find_routers, record_routes
 from trainers.samplers.base import Request
 from trainers.samplers.config import SamplerConfig
@@ -117,7 +117,7 @@ class EmbeddedSampler(EngineSampler):
             sampling=request.sampling,
             logprob_kind="processed",
             finish_reason="stop" if int(drawn.tokens[-1]) in self._stop_token_ids else "length",
-            weight_versions=[{"version": str(self.version), "start": 0, "end": len(drawn.tokens)}],
+            weight_versions=(WeightSpan(str(self.version), 0, len(drawn.tokens)),),
         )
 
 
@@ -167,4 +167,4 @@ class _Transcript:
         order = rows.argsort(stable=True)
         sizes = rows.bincount(minlength=self._sequences).tolist()
         # Copies, so that a sample which is kept or saved does not hold on to its whole batch.
-        return [torch.split_with_sizes_copy(field[order], sizes) for field in fields]
+        return [[part.clone() for part in field[order].split(sizes)] for field in fields]

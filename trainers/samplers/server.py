@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from replay.errors import ReplayError
-from replay.rollouts import Experience, Sampling
+from replay.rollouts import Experience, Sampling, WeightSpan
 from replay.routing import find_routers
 from trainers.samplers.base import Request
 from trainers.samplers.config import SamplerConfig
@@ -126,7 +126,7 @@ class ServerSampler(EngineSampler):
     def _with_version(self, experience: Experience) -> Experience:
         label = str(self.version)
         if not experience.weight_versions:
-            return replace(experience, weight_versions=[(label, 0, experience.completion_length)])
+            return replace(experience, weight_versions=(WeightSpan(label, 0, experience.completion_length),))
         self._check_label(*(span.version for span in experience.weight_versions), expected=label)
         return experience
 

@@ -80,7 +80,7 @@ class RecordedSource(Source):
         except TypeError as error:
             raise ReplayError(f"data.sampled_with takes the fields of replay.Sampling: {error}") from None
         config = language_model(self._policy.model).config
-        experiences = replay.load(data.rollouts, config=config, sampling=sampling, logprob_kind=data.logprob_kind)
+        experiences = replay.load(str(data.rollouts), config=config, sampling=sampling, logprob_kind=data.logprob_kind)
         if not len(experiences):
             raise ReplayError(f"{data.rollouts} holds no rollouts.")
         return experiences
@@ -93,7 +93,8 @@ class RecordedSource(Source):
             rewards = Rewards(self._config, self._experiences[0].info)
         options = self._config.replay.model_dump(include={"routes", "support", "rebuild_support"})
         needs_members = build_objective(self._config).recipe.needs_members
-        share, rows = ranks.own_share(len(self._experiences)), []
+        share = ranks.own_share(len(self._experiences))
+        rows: list[tuple[int, str, float | None]] = []
         for start in range(0, len(share), _CHUNK):
             indexes = share[start : start + _CHUNK]
             chunk = [self._experiences[index] for index in indexes]
