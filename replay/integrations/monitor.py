@@ -2,20 +2,21 @@
 
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import torch.distributed as dist
 
+from replay.diagnostics.report.layout import PROFILES, was_measured
 from replay.diagnostics.report.runs import TOKENS_FILE, append_metrics, prepare_folder
 from replay.diagnostics.report.selection import Scored, take_snapshot
 from replay.diagnostics.report.snapshot import Snapshot
 from replay.errors import ReplayError
 from replay.integrations.observation import Observation
 from replay.integrations.wandb.alerts import Watch
-from replay.integrations.wandb.log import LOG_RATIO_KEY, RunLog, scalars_and_histogram, views
+from replay.integrations.wandb.log import LOG_RATIO_KEY, RunLog, histogram, views
 from replay.metrics import Metrics, Reduced
 from replay.metrics.collective import world_size
 from replay.rollouts import Batch
@@ -24,11 +25,18 @@ if TYPE_CHECKING:
     from replay.scoring import Scores
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Step:
+    """What the calls that share a step have brought. Where two bring the same thing, the later one counts."""
+
     number: int
-    metrics: Reduced
-    observations: list[Observation]
+    metrics: Reduced = field(default_factory=Reduced)
+    observations: list[Observation] = field(default_factory=list)
+
+    def add(self, metrics: Reduced, observations: list[Observation]) -> None:
+        self.metrics.update(metrics)
+        self.metrics.histograms.update(metrics.histograms)
+        self.observations = observations or self.observations
 
 
 class Monitor:
@@ -61,6 +69,8 @@ class Monitor:
         self._views_step: int | None = None
         self._watch = Watch()
         self._observations: list[Observation] = []
+        self._step: _Step | None = None
+        self._observed: _Step | None = None
         self._unshown: _Step | None = None
 
     def observe(self, batch: Batch, scores: "Scores") -> None:
@@ -86,7 +96,7 @@ class Monitor:
         reduced = _reduced(metrics)
         if _is_first_rank():
             observations, self._observations = self._observations, []
-            self._write(_Step(int(step), reduced, observations))
+            self._write(int(step), reduced, observations)
         return reduced
 
     def close(self) -> None:
@@ -103,34 +113,46 @@ class Monitor:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _write(self, step: _Step) -> None:
+    def _write(self, number: int, metrics: Reduced, observations: list[Observation]) -> None:
         if self._folder is not None:
-            self._append(self._folder, step)
-        alert = self._watch.check(step.metrics, step.number)
-        snapshot = None
-        if step.observations or LOG_RATIO_KEY in step.metrics.histograms:
-            self._unshown = step
-            if alert or self._views_step is None or not 0 <= step.number - self._views_step < self._views_every:
-                snapshot = self._take_snapshot(step)
+            self._append(self._folder, number, metrics)
+        step = self._merge(number, metrics, observations)
+        # A stand-in for what was not measured would be plotted as a perfect score, and would end an alert.
+        measured = {key: value for key, value in metrics.items() if was_measured(key, step.metrics)}
+        alert = self._watch.check(measured, number)
+        is_due = self._views_step is None or not 0 < number - self._views_step < self._views_every
+        snapshot = self._take_snapshot(step) if self._unshown is step and (alert or is_due) else None
         if run_log := self._wandb():
             charts = views(step.metrics, snapshot) if snapshot else {}
-            run_log.send(scalars_and_histogram(step.metrics) | charts, step.number)
+            run_log.send({**measured, **histogram(metrics), **charts}, number)
             if alert:
                 run_log.run.alert(title=alert.title, text=alert.text, level="WARN")
 
-    def _append(self, folder: Path, step: _Step) -> None:
+    def _append(self, folder: Path, number: int, metrics: Reduced) -> None:
         if not self._folder_is_ready:
             prepare_folder(folder)
             self._folder_is_ready = True
-        append_metrics(folder, step.number, step.metrics)
+        append_metrics(folder, number, metrics)
+
+    def _merge(self, number: int, metrics: Reduced, observations: list[Observation]) -> _Step:
+        if self._step is None or self._step.number != number:
+            self._step = _Step(number)
+        self._step.add(metrics, observations)
+        if observations:
+            self._observed = self._step
+        if observations or LOG_RATIO_KEY in metrics.histograms or any(profile.read(metrics) for profile in PROFILES):
+            self._unshown = self._step
+        return self._step
 
     def _take_snapshot(self, step: _Step) -> Snapshot:
+        """The tokens are those of the latest step that had any, since a caller need not observe every step."""
         self._unshown, self._views_step = None, step.number
-        replayed = step.metrics.get("routing/replayed_share") != 0
+        source = self._observed or step
+        replayed = source.metrics.get("routing/replayed_share") != 0
         sequences: list[Scored] = []
-        for observation in step.observations:
+        for observation in source.observations:
             sequences += observation.sequences(self._decode, len(sequences), replayed)
-        snapshot = take_snapshot(step.number, sequences, step.metrics.histograms.get(LOG_RATIO_KEY))
+        snapshot = take_snapshot(source.number, sequences, source.metrics.histograms.get(LOG_RATIO_KEY))
         if self._folder is not None:
             snapshot.save(self._folder / TOKENS_FILE)
         return snapshot

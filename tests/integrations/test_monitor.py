@@ -45,11 +45,54 @@ def own_loop(private_wandb, tmp_path_factory):  # noqa: F811
     return read_run(folder), reduced
 
 
-def test_every_metric_reaches_wandb_at_every_step(own_loop):
+def test_every_metric_but_those_of_empty_buckets_reaches_wandb_at_every_step(own_loop):
     recorded, reduced = own_loop
-    for key, value in reduced.items():
-        assert recorded.column(key) == dict.fromkeys(range(6), pytest.approx(value)), key
+    empty = [key for key, value in reduced.items() if "/share_" in key and value == 0]
+    stand_ins = {key.replace("share", name) for key in empty for name in ("k1", "k3")}
+    assert "mismatch_by_position/k3_4096-up" in stand_ins
+    assert not any(recorded.column(key) for key in stand_ins)
+    for key in reduced.keys() - stand_ins:
+        assert recorded.column(key) == dict.fromkeys(range(6), pytest.approx(reduced[key])), key
         assert recorded.step_keys[key] == "step"
+
+
+def test_wandb_shows_no_perfect_score_where_nothing_was_measured(private_wandb, tmp_path):  # noqa: F811
+    batch, scores, metrics = scored(routes=False)
+    masked = replay.policy_loss(scores.logprobs, batch.sampler_logprobs, batch.rewards, batch.mask & False).metrics
+    with wandb.init(dir=tmp_path), Monitor() as monitor:
+        for step, logged in [(0, metrics), (1, masked), (2 + QUIET_STEPS, metrics)]:
+            monitor.log(logged, step)
+    recorded = read_run(tmp_path)
+    assert recorded.column("routing/replayed_share")[0] == recorded.column("mismatch/tokens")[1] == 0
+    assert not recorded.column("routing/disagreement")
+    assert list(recorded.column("mismatch/k3")) == list(recorded.column("mismatch/log_ratio")) == [0, 2 + QUIET_STEPS]
+    assert len(recorded.alerts) == 1
+
+
+@pytest.mark.parametrize("tokens_first", [True, False])
+def test_calls_that_share_a_step_give_the_views_of_one_call(private_wandb, tmp_path, tokens_first):  # noqa: F811
+    batch, scores, metrics = scored(slice(0, 3))
+    loss = replay.policy_loss(scores.logprobs, batch.sampler_logprobs, batch.rewards, batch.mask).metrics
+    Monitor(output_dir=tmp_path / "one").log(metrics, 0, batch=batch, scores=scores)
+    calls = [{"metrics": scores.metrics, "batch": batch, "scores": scores}, {"metrics": loss}]
+    with wandb.init(dir=tmp_path), Monitor(output_dir=tmp_path / "two") as monitor:
+        for call in calls if tokens_first else reversed(calls):
+            monitor.log(step=0, **call)
+        assert snapshot(tmp_path / "two") == snapshot(tmp_path / "one")
+    assert snapshot(tmp_path / "two") == snapshot(tmp_path / "one")
+    recorded = read_run(tmp_path)
+    for key in ("worst_tokens", "routing_disagreement_layer_table", "mismatch_by_position_k3_table"):
+        assert recorded.table(f"views/{key}", 0)
+
+
+def test_steps_that_were_not_observed_do_not_wipe_out_the_tokens(tmp_path):
+    batch, scores, metrics = scored(slice(0, 3))
+    with Monitor(output_dir=tmp_path, views_every=2) as monitor:
+        for step in range(4):
+            if step == 1:
+                monitor.observe(batch, scores)
+            monitor.log(metrics, step)
+    assert (snapshot(tmp_path).step, len(snapshot(tmp_path).pairs)) == (1, batch.mask.sum())
 
 
 def test_the_users_own_rows_are_not_dropped(own_loop):

@@ -52,6 +52,11 @@ class Profile:
             if was_measured(prefix + label, metrics) and math.isfinite(metrics[prefix + label])
         }
 
+    def tokens(self, metrics: Mapping[str, float], label: str) -> float:
+        """How many tokens a bucket's value rests on. NaN where the metrics do not say."""
+        share = metrics.get(f"{self.family.partition('/')[0]}/share_{label}", math.nan)
+        return share * metrics.get("mismatch/tokens", math.nan)
+
 
 class View(Enum):
     """A panel that needs more than scalars. The value is its title."""
@@ -82,13 +87,13 @@ HEALTH = Section(
         Curve("Mean ratio", ("mismatch/ratio_mean",)),
         Curve("Tokens beyond a ratio of 2", ("mismatch/beyond_2_share",)),
         Curve("Effective sample size", ("mismatch/ess",)),
-        Curve("Tails of the ratio", ("mismatch/ratio_p99", "mismatch/ratio_p01"), note="Percentiles 99 and 1."),
+        Curve("Tails of the ratio", ("mismatch/ratio_p99", "mismatch/ratio_p01"), note="Percentiles 99 (above) and 1."),
     ),
 )
 MISMATCH = Section(
     "Where is the mismatch?",
     "Rounding grows towards unlikely tokens. A jump at one layer or position points to the recorded data: "
-    "run replay doctor on the rollouts.",
+    "run replay doctor on the rollouts. Panels without a step axis show one step, the latest.",
     (
         View.PROBABILITIES,
         View.ROUTER_MAP,
@@ -113,7 +118,7 @@ CORRECTION = Section(
         Curve("Signal lost to weights", ("discarded/weight",)),
         Curve("Signal lost to rejection", ("discarded/rejection",)),
         Curve("Tokens clipped", ("loss/clip_share",)),
-        Curve("Effective sample size of the weights", ("weight/ess",)),
+        Curve("Weights: effective size", ("weight/ess",)),
         Curve("Tokens rejected", ("rejected/token_share",)),
     ),
 )
@@ -131,6 +136,7 @@ LEARNING = Section(
 )
 SECTIONS = (HEALTH, MISMATCH, CORRECTION, LEARNING)
 PANELS = tuple(panel for section in SECTIONS for panel in section.panels)
+PROFILES = tuple(panel for panel in PANELS if isinstance(panel, Profile))
 
 
 def was_measured(key: str, metrics: Mapping[str, float]) -> bool:

@@ -6,7 +6,7 @@ from itertools import groupby
 from pathlib import Path
 
 from replay.diagnostics.report.cards import Block, cards
-from replay.diagnostics.report.layout import PANELS, SECTIONS, Curve, Panel, Profile, is_healthy
+from replay.diagnostics.report.layout import PANELS, PROFILES, SECTIONS, Curve, Panel, Profile, is_healthy
 from replay.diagnostics.report.page import tiles, write_page
 from replay.diagnostics.report.runs import Run, read_runs
 from replay.metrics import describe
@@ -57,7 +57,7 @@ def _excursions(run: Run) -> list[Excursion]:
 def _other_blocks(runs: Sequence[Run]) -> list[Block]:
     """Every logged key that the layout leaves out, by the part before its slash."""
     shown = {key for panel in PANELS if isinstance(panel, Curve) for key in panel.keys}
-    shown |= {panel.family for panel in PANELS if isinstance(panel, Profile)}
+    shown |= {profile.family for profile in PROFILES}
     panels = {key: panel for run in runs for logged in run.series for key, panel in [_default_panel(logged)]}
     keys = sorted(panels.keys() - shown, key=lambda key: (_section(key), key))
     blocks = [Block(name, "", cards([panels[key] for key in group], runs)) for name, group in groupby(keys, _section)]

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from replay.diagnostics.report.bins import even_bins, reach
-from replay.diagnostics.report.layout import PANELS, Profile
+from replay.diagnostics.report.layout import PROFILES, Profile
 from replay.diagnostics.report.snapshot import Snapshot
 from replay.metrics import Reduced
 
@@ -40,13 +40,13 @@ class RunLog:
             self.run.log(row, step=step, commit=False)
 
 
-def scalars_and_histogram(metrics: Reduced) -> dict[str, Any]:
+def histogram(metrics: Reduced) -> dict[str, Any]:
     import wandb
 
     counted = metrics.histograms.get(LOG_RATIO_KEY)
-    if counted is None:
-        return dict(metrics)
-    return {**metrics, LOG_RATIO_KEY: wandb.Histogram(np_histogram=even_bins(counted, reach(counted)))}
+    if counted is None or not any(counted.counts):
+        return {}
+    return {LOG_RATIO_KEY: wandb.Histogram(np_histogram=even_bins(counted, reach(counted)))}
 
 
 def views(metrics: Mapping[str, float], snapshot: Snapshot) -> dict[str, Any]:
@@ -54,8 +54,8 @@ def views(metrics: Mapping[str, float], snapshot: Snapshot) -> dict[str, Any]:
     import wandb
 
     logged = {}
-    for profile in PANELS:
-        if isinstance(profile, Profile) and (buckets := profile.read(metrics)):
+    for profile in PROFILES:
+        if buckets := profile.read(metrics):
             table = wandb.Table(columns=["bucket", "value"], data=[list(bucket) for bucket in buckets.items()])
             logged[chart_key(profile)] = wandb.plot.bar(table, "bucket", "value", title=profile.title)
     rows = [
