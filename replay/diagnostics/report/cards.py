@@ -12,8 +12,8 @@ from replay.diagnostics.report.runs import Run
 _NOTES = {
     View.LOG_RATIOS: "Share of tokens by log ratio. The outer bins include everything beyond them.",
     View.PROBABILITIES: "A dot for each sampled token. Below the diagonal, the trainer finds it less likely.",
-    View.ROUTER_MAP: "How often the trainer's router would have chosen other experts. A band is a layer or a "
-    "stretch of tokens whose recorded routes do not fit.",
+    View.ROUTER_MAP: "How often the trainer's router would have chosen other experts. A dark band is a layer or a "
+    "stretch of tokens whose recorded routes do not fit. Positions that few sequences reach look speckled.",
     View.WORST_TOKENS: "The largest gaps between sampler and trainer, each after the text that led to it.",
     View.COMPLETIONS: "Those with the worst tokens, then typical ones. Point at a token for its probabilities.",
 }
@@ -60,7 +60,8 @@ def _card(panel: Panel, runs: Sequence[Run]) -> Card:
             unhealthy=any(key in run.series and not is_healthy(key, run.last(key)) for run in runs),
         )
     if isinstance(panel, Profile):
-        return Card(panel.title, "", "figure", figures.profile(panel, runs) or {}, keys=(panel.family,))
+        note = f"A pale bar rests on fewer than {figures.FEW_TOKENS} tokens." if panel.entry.labels else ""
+        return Card(panel.title, note, "figure", figures.profile(panel, runs) or {}, keys=(panel.family,))
     return _view(panel, runs)
 
 

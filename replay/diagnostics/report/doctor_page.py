@@ -1,5 +1,6 @@
 """The report on a diagnosis: its findings, then the panels that need no steps."""
 
+import math
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -33,10 +34,13 @@ def write_doctor_report(diagnosis: "Diagnosis", path: str | Path) -> Path:
     blocks = [
         Block(
             "What does each remedy remove?",
-            "The mismatch that is left, with 95% bootstrap intervals over sequences.",
+            "The mismatch left after replaying nothing, the recorded support, the recorded routes or both, and with "
+            "the model in fp32 as well. Whiskers are 95% bootstrap intervals over sequences.",
             _remedy_cards(diagnosis),
         ),
-        Block(MISMATCH.title, "With everything that the rollouts recorded replayed.", cards(panels, runs)),
+        Block(
+            MISMATCH.title, "Here and in the figures at the top, everything recorded is replayed.", cards(panels, runs)
+        ),
     ]
     return write_page(
         "doctor.html",
@@ -49,10 +53,12 @@ def write_doctor_report(diagnosis: "Diagnosis", path: str | Path) -> Path:
 
 
 def _remedy_cards(diagnosis: "Diagnosis") -> list[Card]:
-    if not diagnosis.remedies:
+    # JSON has no NaN, and one figure that does not parse would stop every plot on the page.
+    remedies = [each for each in diagnosis.remedies if math.isfinite(sum(_interval(each.k1) + _interval(each.k3)))]
+    if not remedies:
         return []
-    k1 = {remedy.name: _interval(remedy.k1) for remedy in diagnosis.remedies}
-    k3 = {remedy.name: _interval(remedy.k3) for remedy in diagnosis.remedies}
+    k1 = {remedy.name: _interval(remedy.k1) for remedy in remedies}
+    k3 = {remedy.name: _interval(remedy.k3) for remedy in remedies}
     return [
         Card("Bias (k1)", "", "figure", figures.interval_bars(k1), "half"),
         Card("Noise (k3)", "", "figure", figures.interval_bars(k3), "half"),

@@ -19,8 +19,12 @@ from replay.diagnostics.report.text import visible
 Figure = dict[str, Any]
 
 MAX_POINTS = 1000
+FEW_TOKENS = 30
 # A lone bar would fill its plot.
 _FEWEST_SLOTS = 3
+_FEW_CELLS = 32
+# On a scale that ends at the largest share, the ordinary scatter of a healthy run would look like a fault.
+_LOWEST_FULL_HEAT = 0.5
 _COLOURS = ("#2563eb", "#ea7317", "#0d9488", "#9333ea", "#db2777", "#65a30d", "#0891b2", "#a16207", "#475569")
 _HEAT = [[0, "#f1f5fb"], [0.3, "#a8c5f2"], [0.65, "#3b6fd8"], [1, "#1e1b5e"]]
 _GUIDE = {"color": "#94a3b8", "width": 1, "dash": "dot"}
@@ -54,16 +58,17 @@ def curve(panel: Curve, runs: Sequence[Run]) -> Figure | None:
 
 
 def profile(panel: Profile, runs: Sequence[Run]) -> Figure | None:
-    latest = [next(filter(None, map(panel.read, reversed(run.rows.values()))), {}) for run in runs]
+    rows = [next(filter(panel.read, reversed(run.rows.values())), {}) for run in runs]
+    latest = [panel.read(row) for row in rows]
     if not any(latest):
         return None
-    traces = [
-        _trace(
-            index, run, type="bar", x=[*map(_label, buckets)], y=[*buckets.values()], marker={"color": colour(index)}
-        )
-        for index, (run, buckets) in enumerate(zip(runs, latest, strict=True))
-        if buckets
-    ]
+    traces = []
+    for index, (run, row, buckets) in enumerate(zip(runs, rows, latest, strict=True)):
+        if buckets:
+            # The mean of a handful of tokens is often the tallest bar, and says the least.
+            opacity = [0.3 if panel.tokens(row, label) < FEW_TOKENS - 0.5 else 1 for label in buckets]
+            bars = {"x": [*map(_label, buckets)], "y": [*buckets.values()]}
+            traces.append(_trace(index, run, type="bar", **bars, marker={"color": colour(index), "opacity": opacity}))
     x_axis: dict[str, Any] = {"title": {"text": panel.axis}, "type": "category", "showgrid": False, "tickangle": 0}
     if panel.entry.labels:
         used = [_label(label) for label in panel.entry.labels if any(label in buckets for buckets in latest)]
@@ -117,6 +122,8 @@ def probabilities(runs: Sequence[Run]) -> Figure | None:
 
 
 def router_map(stored: RouterMap) -> Figure:
+    shares = [share for row in stored.shares for share in row if share is not None]
+    gap = 2 if max(map(len, [stored.layers, *stored.shares])) <= _FEW_CELLS else 0
     trace = {
         "type": "heatmap",
         "z": stored.shares,
@@ -124,30 +131,36 @@ def router_map(stored: RouterMap) -> Figure:
         "dx": stored.width,
         "y": stored.layers,
         "zmin": 0,
-        "zmax": max([0.01, *(share for row in stored.shares for share in row if share is not None)]),
+        "zmax": max([_LOWEST_FULL_HEAT, *shares]),
+        "xgap": gap,
+        "ygap": gap,
         "colorscale": _HEAT,
         "colorbar": {"tickformat": "~%", "thickness": 8, "outlinewidth": 0, "ypad": 0},
         "hoverongaps": False,
         "hovertemplate": "layer %{y}, position %{x}: %{z:.1%}<extra></extra>",
     }
-    x_axis = {"title": {"text": "position, prompt included"}, "showgrid": False}
-    return _figure([trace], x_axis, {"title": {"text": "layer"}, "type": "category", "showgrid": False, "nticks": 12})
+    x_axis = {"title": {"text": "position, prompt included"}, "showgrid": False, "ticks": ""}
+    y_axis = {"title": {"text": "layer"}, "type": "category", "showgrid": False, "ticks": "", "nticks": 12}
+    return _figure([trace], x_axis, y_axis)
 
 
 def interval_bars(estimates: dict[str, tuple[float, float, float]]) -> Figure:
     """A bar for each name's (value, low, high)."""
     values, lows, highs = np.array(list(estimates.values())).T
+    names = [_plain(name) for name in estimates]
     errors = {"array": (highs - values).tolist(), "arrayminus": (values - lows).tolist()}
     trace = {
         "type": "bar",
         "orientation": "h",
-        "y": [_plain(name) for name in estimates],
+        "y": names,
         "x": values.tolist(),
         "error_x": errors | {"color": "#0f172a", "thickness": 1, "width": 3},
         "marker": {"color": "#7ba4f0"},
         "hovertemplate": "%{x:.3~g}<extra></extra>",
     }
     y_axis = {"autorange": "reversed", "showgrid": False, "tickfont": {"size": 12, "color": "#0f172a"}}
+    labels = [f"{name}  <b>{value:.3g}</b> " for name, value in zip(names, values, strict=True)]
+    y_axis |= {"tickvals": names, "ticktext": labels}
     return _figure([trace], {"tickformat": ".3~g", "zeroline": True}, y_axis, bargap=0.35, barcornerradius=2)
 
 
@@ -180,10 +193,7 @@ def _crossed_bounds(panel: Curve, values: Sequence[float]) -> list[dict[str, Any
     low, high = panel.entry.healthy
     crossed = [low] if low is not None and min(values) < low else []
     crossed += [high] if high is not None and max(values) > high else []
-    return [
-        {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": y, "y1": y, "line": _BOUND, "layer": "between"}
-        for y in crossed
-    ]
+    return [{"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": y, "y1": y, "line": _BOUND} for y in crossed]
 
 
 def _trace(index: int, run: Run, **settings: Any) -> dict[str, Any]:

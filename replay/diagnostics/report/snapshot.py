@@ -46,6 +46,10 @@ class Completion:
     context: str
     tokens: list[Token]
 
+    @property
+    def worst(self) -> Token | None:
+        return max(self.tokens, key=lambda token: abs(token.log_ratio or 0), default=None)
+
 
 @dataclass(frozen=True)
 class RouterMap:

@@ -27,6 +27,7 @@ DIAGNOSIS = Diagnosis(
     remedies=(
         Remedy("nothing", Estimate(0.5, 0.25, 1.0), Estimate(0.1, None, None), Estimate(1, 1, 1)),
         Remedy("both", Estimate(0.25, 0.25, 0.25), Estimate(0.05, None, None), Estimate(1, 1, 1)),
+        Remedy("fp32", Estimate(NAN, NAN, NAN), Estimate(math.inf, None, None), Estimate(1, 1, 1)),
     ),
     router_disagreement={1: 0.5},
     single_member_share=0.25,

@@ -14,7 +14,7 @@ from replay.diagnostics.report.layout import PANELS, SECTIONS, Curve, Profile, V
 from replay.diagnostics.report.runs import read_runs
 from replay.integrations.monitor import Monitor
 from replay.metrics import REGISTRY
-from tests.diagnostics.report.steps import MARKUP, Page, Tokenizer, scored
+from tests.diagnostics.report.steps import BAD_GAP, MARKUP, Page, Tokenizer, scored
 from tests.models import DATA
 
 STORED_RUN = DATA / "run_v1"
@@ -73,12 +73,23 @@ def test_a_run_without_replay_does_not_show_perfect_router_agreement(report):
     assert len(report[0].figures[View.ROUTER_MAP.value]) == 1
 
 
+def test_bars_of_few_tokens_are_pale_and_those_of_none_are_left_out(tmp_path):
+    row = {"step": 1, "mismatch/tokens": 59}
+    for label, tokens in {"0000-0015": 30, "0016-0063": 29, "0064-0255": 0}.items():
+        row |= {f"mismatch_by_position/k1_{label}": tokens, f"mismatch_by_position/share_{label}": tokens / 59}
+    page = Page(write_report(write_rows(tmp_path, row, {"step": 2, "eval/reward": 1}), tmp_path / "r.html"))
+    (bars,) = page.traces("k1 by position").values()
+    assert (bars["x"], bars["y"], bars["marker"]["opacity"]) == (["0-15", "16-63"], [30, 29], [1, 0.3])
+
+
 def test_tokens_are_coloured_by_the_sign_and_size_of_their_log_ratio(report):
     tokens = [attributes for _, attributes in report[0].tags if attributes.get("title", "").startswith("ratio ")]
     by_ratio = {float(token["title"].split()[1].rstrip(":")): token["style"] for token in tokens}
     assert by_ratio[1.0].endswith("/ 0.00)")
     assert "37 99 235 / 0.70" in by_ratio[max(by_ratio)]
     assert "239 68 68" in by_ratio[min(by_ratio)]
+    first_worst = next(token for token in tokens if "worst" in token["class"])
+    assert first_worst["title"].startswith(f"ratio {math.exp(-BAD_GAP):.3g}:")
 
 
 def test_keys_outside_the_layout_are_plotted_too(report):

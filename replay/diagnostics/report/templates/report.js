@@ -27,6 +27,11 @@ function draw(within) {
     const styled = { ...structuredClone(layout), template: { layout: STYLE } };
     Plotly.react(plot, traces, styled, { displayModeBar: false, responsive: true });
   }
+  // A long completion scrolls, and would hide the token that it was chosen for.
+  for (const token of within.querySelectorAll(".token.worst")) {
+    const box = token.parentElement;
+    if (token.offsetTop + token.offsetHeight > box.clientHeight) box.scrollTop = token.offsetTop - box.clientHeight / 2;
+  }
 }
 
 function toggleRun(button) {
