@@ -81,6 +81,11 @@ def register_router(
     _registered[router_class] = Registration(forward, top_k, num_experts, verify)
 
 
+def registrations() -> dict[type, Registration]:
+    """A snapshot, by which a cache can tell that a router has been registered since."""
+    return dict(_registered)
+
+
 def registration(module: nn.Module) -> Registration | None:
     for cls in type(module).__mro__:
         if cls in _registered:

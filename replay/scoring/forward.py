@@ -105,13 +105,12 @@ def run_forward(
 def _routing(
     model: nn.Module, forced: Tensor | None, load_balancing: bool
 ) -> AbstractContextManager[RoutingRun | None]:
+    refusal = facts_about(model).routing_refusal  # before the batch has a say, because it may run the model
     if forced is not None:
         return force_routes(model, forced, load_balancing=load_balancing, aligned=True)
-    try:
-        routers = find_routers(model)
-    except UnsupportedRouter as refusal:
-        if load_balancing:
-            raise
-        warn_once(f"Scoring goes on without routes or routing metrics. {refusal}")
-        return nullcontext()
-    return record_routes(model, load_balancing=load_balancing) if routers else nullcontext()
+    if refusal is None:
+        return record_routes(model, load_balancing=load_balancing) if find_routers(model) else nullcontext()
+    if load_balancing:
+        raise UnsupportedRouter(refusal)
+    warn_once(f"Scoring goes on without routes or routing metrics. {refusal}")
+    return nullcontext()

@@ -5,10 +5,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from replay.errors import ReplayError
-from replay.routing import Routers, UnsupportedRouter, find_routers
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -45,12 +44,13 @@ def text_config(model: nn.Module) -> Any:
     return language_model(model).config.get_text_config()
 
 
-def routers_of(model: nn.Module) -> Routers | None:
-    """None for a model whose routes cannot be replayed or recorded. It can still be scored without them."""
-    try:
-        return find_routers(model)
-    except UnsupportedRouter:
-        return None
+def forward_arguments(model: nn.Module, input_ids: Tensor) -> dict[str, Any]:
+    """What every forward pass gets, whatever its layout."""
+    arguments = {"input_ids": input_ids, "use_cache": False}
+    if getattr(text_config(model), "output_router_logits", False):
+        # The model would compute its own auxiliary loss, which nobody reads and which takes a pack's mask for padding.
+        arguments["output_router_logits"] = False
+    return arguments
 
 
 def input_device(model: nn.Module) -> torch.device:

@@ -11,7 +11,7 @@ from replay.errors import ReplayError, warn_once
 from replay.rollouts import Experience
 from replay.scoring.layouts import Layout, bounded_pack_inputs, masked_pack_inputs
 from replay.scoring.media import has_media, media_inputs
-from replay.scoring.model import input_device, is_compiled, language_model
+from replay.scoring.model import forward_arguments, input_device, is_compiled, language_model
 from replay.scoring.prefix_tree import pack_apart, pack_shared
 from replay.scoring.probe import facts_about
 from replay.transfer import to_device
@@ -51,7 +51,7 @@ def plan_forward(
 
     def plan(name: LayoutName, layout: Layout, inputs: dict[str, Any], had_to_pad: bool = False) -> Plan:
         input_ids = to_device(layout.arrange(tokens, 0), device)
-        return Plan(name, layout, {"input_ids": input_ids, "use_cache": False, **inputs}, had_to_pad)
+        return Plan(name, layout, forward_arguments(model, input_ids) | inputs, had_to_pad)
 
     def padded(had_to_pad: bool = False) -> Plan:
         layout = Layout.padded(lengths)

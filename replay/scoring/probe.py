@@ -6,7 +6,7 @@ batch or on a measured number.
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -16,15 +16,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from replay.routing import force_routes, record_routes
+from replay.routing import UnsupportedRouter, find_routers, force_routes, record_routes
+from replay.routing.families import registrations
 from replay.scoring.head import as_linear, why_not_linear
 from replay.scoring.layouts import Layout, bounded_pack_inputs, masked_pack_inputs
 from replay.scoring.model import (
+    forward_arguments,
     input_device,
+    is_sharded_by_fsdp,
     language_model,
     own_forward,
     replaced_forward,
-    routers_of,
     text_config,
     unwrap,
 )
@@ -72,22 +74,36 @@ class ModelFacts:
             return _probe_head(model)
 
     @cached_property
-    def packing(self) -> PackingFacts:
+    def routing_refusal(self) -> str | None:
+        """Why routes cannot even be recorded, or None. Such a model can still be scored without them."""
         with _undisturbed(self._model()) as model:
-            obstacle = _obstacle_too_far_to_probe(model)
-            return PackingFacts(obstacle) if obstacle else _probe_packing(model)
+            try:
+                if find_routers(model):
+                    with record_routes(model):
+                        _run_on_two_tokens(model)
+            except UnsupportedRouter as refusal:
+                return str(refusal)
+        return None
+
+    @cached_property
+    def packing(self) -> PackingFacts:
+        refusal = self.routing_refusal
+        with _undisturbed(self._model()) as model:
+            if obstacle := _obstacle_too_far_to_probe(model):
+                return PackingFacts(obstacle)
+            return _probe_packing(model, has_routes=refusal is None and bool(find_routers(model)))
 
 
 _facts: "WeakKeyDictionary[nn.Module, ModelFacts]" = WeakKeyDictionary()
 
 
 def facts_about(model: nn.Module) -> ModelFacts:
-    """Probes again if the head, the attention kernel or a number in the config has changed since the last call."""
+    """Probes again if the head, the attention kernel, a number in the config or a registered router has changed."""
     model = unwrap(model)
     stock = language_model(model)
     config, head = stock.config.get_text_config(), stock.get_output_embeddings()
     numbers = [item for holder in (config, stock) for item in vars(holder).items() if type(item[1]) in (int, float)]
-    settings = (id(head), why_not_linear(head), config._attn_implementation, numbers)
+    settings = (id(head), why_not_linear(head), config._attn_implementation, numbers, registrations())
     if model not in _facts or _facts[model].settings != settings:
         _facts[model] = ModelFacts(model, settings)
     return _facts[model]
@@ -99,13 +115,18 @@ def _undisturbed(model: Any) -> Iterator[nn.Module]:
     modes = [(module, module.training) for module in model.modules()]
     device = input_device(model)
     random_state = torch.random.fork_rng([device] if device.type == "cuda" else [])
-    model.eval()
+    # `eval()` would also make transformers swap in its inference kernels, which have no backward pass.
+    for module, _ in modes:
+        module.training = False
     try:
         with torch.no_grad(), random_state, torch.compiler.set_stance("force_eager"):
             yield model
     finally:
         for module, training in modes:
             module.training = training
+            # FSDP keeps the root gathered until a backward pass. An optimiser built meanwhile would never update it.
+            if is_sharded_by_fsdp(module):
+                module.reshard()
 
 
 def _probe_head(model: nn.Module) -> HeadFacts:
@@ -127,7 +148,7 @@ def _probe_head(model: nn.Module) -> HeadFacts:
         return tracer.followed
 
     with replaced_forward(head, compare_and_spread), tracer:
-        logits = model(input_ids=_input_ids(model, torch.tensor([_SEQUENCES[0][:2]])), use_cache=False).logits
+        logits = _run_on_two_tokens(model).logits
 
     vocabulary, transform = logits.shape[-1], tracer.transform
     if obstacle is None and not seen.get("is_linear"):
@@ -136,7 +157,8 @@ def _probe_head(model: nn.Module) -> HeadFacts:
         spread = seen["spread"][..., :vocabulary]
         expected = spread.float() if transform is None else transform(spread.float())
         rounded = spread if tracer.followed is None else tracer.followed
-        if expected.shape != logits.shape or not _agree(expected, logits.to(expected.device), spread, rounded):
+        is_traced = not tracer.met_another_tensor and expected.shape == logits.shape
+        if not is_traced or not _agree(expected, logits.to(expected.device), spread, rounded):
             obstacle = "what it does to the logits after the head is not a known element-wise function"
     return HeadFacts(vocabulary, transform, obstacle)
 
@@ -163,10 +185,12 @@ def _obstacle_too_far_to_probe(model: nn.Module) -> str | None:
         return "its attention depends on a token's place in the row once sequences are long"
     if not any(hasattr(sys.modules.get(cls.__module__), "ALL_ATTENTION_FUNCTIONS") for cls in classes):
         return "its attention does not go through the attention interface of transformers"
+    if (getattr(config, "max_position_embeddings", None) or sys.maxsize) < max(map(len, _SEQUENCES)):
+        return "its context is too short for the check that packed sequences stay apart"
     return None
 
 
-def _probe_packing(model: nn.Module) -> PackingFacts:
+def _probe_packing(model: nn.Module, has_routes: bool) -> PackingFacts:
     """Does a pack give the padded layout's hidden states, and does changing one sequence leave the others alone?"""
     config, device = text_config(model), input_device(model)
     is_eager = config._attn_implementation == "eager"
@@ -176,7 +200,7 @@ def _probe_packing(model: nn.Module) -> PackingFacts:
     layout = Layout.packed(pack)
 
     with _short_window(config):
-        padded, routes = _hidden_states(model, Layout.padded(lengths), _SEQUENCES, {}, None)
+        padded, routes = _padded_states_and_routes(model, Layout.padded(lengths), has_routes)
         if takes_mask:
             inputs = masked_pack_inputs(pack, config, device, dense=padded.dtype if is_eager else None)
         else:
@@ -184,9 +208,11 @@ def _probe_packing(model: nn.Module) -> PackingFacts:
         try:
             # With the same experts on both sides, rounding cannot flip a route and pass for a leak.
             packed, repeated, changed = (
-                _hidden_states(model, layout, sequences, inputs, routes)[0]
+                _hidden_states(model, layout, sequences, inputs, routes)
                 for sequences in (_SEQUENCES, _SEQUENCES, (_FIRST_WITH_OTHER_ENDING, *_SEQUENCES[1:]))
             )
+        except torch.OutOfMemoryError:
+            raise
         except (TypeError, ValueError, RuntimeError, IndexError, KeyError, AttributeError) as error:
             return PackingFacts(f"it fails on a packed input ({type(error).__name__}: {error})")
 
@@ -222,33 +248,35 @@ def _short_window(config: Any) -> Iterator[None]:
         config.sliding_window = window
 
 
+def _padded_states_and_routes(model: nn.Module, layout: Layout, has_routes: bool) -> tuple[Tensor, list[Tensor] | None]:
+    with record_routes(model) if has_routes else nullcontext() as run:
+        states = _hidden_states(model, layout, _SEQUENCES, {}, None)
+    return states, None if run is None else [run.routes.cpu().flatten(0, 1)[slots] for slots in layout.slots]
+
+
 def _hidden_states(
     model: nn.Module, layout: Layout, sequences: Any, inputs: dict[str, Any], routes: list[Tensor] | None
-) -> tuple[Tensor, list[Tensor] | None]:
-    """The head's input for every token of `sequences`, and each sequence's routes."""
+) -> Tensor:
+    """The head's input for every token of `sequences`."""
     seen = []
 
     def keep(hidden: Tensor) -> Tensor:
         seen.append(hidden)
         return hidden.new_zeros(1, 1, 1)
 
-    input_ids = _input_ids(model, layout.arrange([torch.tensor(sequence) for sequence in sequences], 0))
-    with replaced_forward(language_model(model).get_output_embeddings(), keep):
-        if not routers_of(model):
-            model(input_ids=input_ids, use_cache=False, **inputs)
-        elif routes is None:
-            with record_routes(model) as run:
-                model(input_ids=input_ids, use_cache=False, **inputs)
-            routes = [run.routes.cpu().flatten(0, 1)[slots] for slots in layout.slots]
-        else:
-            with force_routes(model, layout.arrange(routes, -1)):
-                model(input_ids=input_ids, use_cache=False, **inputs)
-    return seen[0].flatten(0, 1)[torch.cat(layout.slots)], routes
+    routing = nullcontext() if routes is None else force_routes(model, layout.arrange(routes, -1))
+    with routing, replaced_forward(language_model(model).get_output_embeddings(), keep):
+        _run(model, layout.arrange([torch.tensor(sequence) for sequence in sequences], 0), inputs)
+    return seen[0].flatten(0, 1)[torch.cat(layout.slots)]
 
 
-def _input_ids(model: nn.Module, ids: Tensor) -> Tensor:
-    """Toy models have fewer tokens than the probe uses."""
-    return (ids % text_config(model).vocab_size).to(input_device(model))
+def _run_on_two_tokens(model: nn.Module) -> Any:
+    return _run(model, torch.tensor([_SEQUENCES[0][:2]]), {})
+
+
+def _run(model: nn.Module, ids: Tensor, inputs: dict[str, Any]) -> Any:
+    ids = ids % text_config(model).vocab_size  # toy models have fewer tokens than the probe uses
+    return model(**forward_arguments(model, ids.to(input_device(model))), **inputs)
 
 
 def _distance(actual: Tensor, expected: Tensor) -> float:

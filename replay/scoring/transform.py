@@ -22,6 +22,7 @@ _ELEMENT_WISE: dict[str, Callable[..., Any]] = {
     "sigmoid": torch.sigmoid,
     "clamp": torch.clamp,
 }
+_ARITHMETIC = {*_ELEMENT_WISE, "sub", "rsub", "isub"}
 # A cast would undo the fp32 arithmetic, and a cut vocabulary shows in the shape of the model's logits.
 _LEFT_OUT = {"float", "to", "type", "type_as", "contiguous", "clone", "getitem", "view", "view_as", "reshape"}
 
@@ -46,11 +47,15 @@ class LogitTransform:
 
 
 class TransformTracer(TorchFunctionMode):
-    """Follows one tensor through a forward pass. It skips what it does not know, so check the result."""
+    """Follows one tensor through a forward pass. It skips what it does not know, so check the result.
+
+    No such check shows a learned scale that is still 1 or a bias that is still 0, hence `met_another_tensor`.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.followed: Tensor | None = None
+        self.met_another_tensor = False
         self._steps: list[Step] = []
 
     @property
@@ -62,12 +67,15 @@ class TransformTracer(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        if not args or args[0] is not self.followed or not isinstance(result, Tensor):
+        tensors = [operand for operand in (*args, *kwargs.values()) if isinstance(operand, Tensor)]
+        if not args or not any(tensor is self.followed for tensor in tensors) or not isinstance(result, Tensor):
             return result
         name = getattr(func, "__name__", "").strip("_")
-        if name in _LEFT_OUT:
+        if name in _ARITHMETIC and len(tensors) > 1:
+            self.met_another_tensor = True
+        elif name in _LEFT_OUT and args[0] is self.followed:
             self.followed = result
-        elif name in _ELEMENT_WISE and not any(isinstance(x, Tensor) for x in (*args[1:], *kwargs.values())):
+        elif name in _ELEMENT_WISE and args[0] is self.followed:
             self._steps.append(Step(_ELEMENT_WISE[name], tuple(args[1:]), tuple(kwargs.items())))
             self.followed = result
         return result

@@ -61,6 +61,7 @@ def test_score_equals_the_models_own_logprobs(name):
         scores = score(model, batch, layout=layout)
         torch.testing.assert_close(scores.logprobs[batch.mask], expected, rtol=0, atol=2e-5)
         assert scores.metrics["routing/replayed_share"] == 1
+        assert scores.metrics["fallback/own_head"] == 0
 
 
 @pytest.mark.parametrize("name", sorted(FAMILIES))

@@ -85,6 +85,8 @@ def every_setup(rank, batches, checkpoint):
     wrapped = batches["wrapped"]
     results = {name: accumulate(wrap(build()), wrapped[rank], scale=2) for name, (build, wrap) in WRAPPED.items()}
     results["bf16"] = replay.score(shard(plain(), apart=("lm_head",), mp_policy=BF16), wrapped[0][0]).logprobs.detach()
+    replay.scoring.check(checked := shard(plain()), [])
+    results["sharded after a check"] = [isinstance(parameter, DTensor) for parameter in checked.parameters()]
     for name, sizes in NATIVE.items():
         model = AutoModelForCausalLM.from_pretrained(checkpoint, distributed_config=DistributedConfig(**sizes)).train()
         assert isinstance(model.model.layers[0].mlp.experts.down_proj, DTensor)
@@ -120,6 +122,10 @@ def test_gradients_equal_one_process(ranks, batches, name):
     expected = accumulate(model, first if first is second else first + second, dense_logprobs)
     for rank in ranks:
         torch.testing.assert_close(rank[name], expected, atol=5e-5, rtol=1e-4)
+
+
+def test_an_optimiser_built_after_a_check_gets_the_sharded_parameters(ranks):
+    assert all(ranks[0]["sharded after a check"])
 
 
 def test_fsdp_mixed_precision_does_not_round_the_logprobs(ranks, batches):

@@ -6,9 +6,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import replay
+from replay.routing import families
 from replay.scoring import check, head_inputs
 from tests.models import tiny_model
 from tests.rollout_factory import dense_logprobs, gradients, sample_experiences
+from tests.routing.remote_code import TomorrowBlock, TomorrowRouter, model_with
 
 LAYOUTS = ["padded", "packed", "shared", "auto"]
 
@@ -174,6 +176,41 @@ def test_the_model_is_left_as_it_was(experiences):
     assert all(module.training for module in model.modules())
     assert [set(vars(module)) for module in model.modules()] == attributes
     assert torch.equal(model(input_ids=batch.input_ids).logits, before)
+
+
+def test_the_first_calls_checks_do_not_switch_the_models_kernels(monkeypatch, experiences):
+    """With `use_kernels=True`, transformers picks forward-only kernels in `train(False)`."""
+    model, switches = tiny_model("granitemoe").train(), []
+    monkeypatch.setattr(model, "train", lambda mode=True: switches.append(mode))
+    replay.score(model, replay.collate(experiences))
+    assert switches == []
+
+
+class SortingRouter(TomorrowRouter):
+    def pick(self, scores):
+        ids = scores.argsort(descending=True)[:, : self.top_k]
+        return scores.gather(1, ids), ids
+
+
+def test_a_router_that_cannot_be_intercepted_is_scored_without_routes_until_it_is_registered(monkeypatch):
+    monkeypatch.setattr(families, "_registered", {})
+    model = model_with(lambda: TomorrowBlock(SortingRouter))
+    batch = replay.collate(sample_experiences(model_with(TomorrowBlock), lengths=(2, 3)))
+    with pytest.warns(replay.ReplayWarning, match="without routes.*not intercepted"):
+        scores = replay.score(model, batch, routes=False)
+    torch.testing.assert_close(scores.logprobs, batch.sampler_logprobs)
+    assert scores.routes is None
+    for options in ({}, {"routes": False, "load_balancing": True}):
+        with pytest.raises(replay.ReplayError, match="not intercepted"):
+            replay.score(model, batch, **options)
+
+    def replayable(router, choose, flat):
+        scores = (flat @ router.weight.T).sigmoid()
+        ids = choose(scores)
+        return scores.gather(1, ids), ids
+
+    replay.register_router(SortingRouter, forward=replayable)
+    assert torch.equal(replay.score(model, batch, routes=False).routes, batch.routes)
 
 
 def test_a_dense_model_replays_its_support():

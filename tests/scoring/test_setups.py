@@ -92,6 +92,19 @@ class BansAToken(torch.nn.Module):
         return output
 
 
+class LearnsABias(torch.nn.Module):
+    """Its logits equal the head's until the first update."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.inner, self.bias = model, torch.nn.Parameter(torch.zeros(128))
+
+    def forward(self, **inputs):
+        output = self.inner(**inputs)
+        output.logits = self.bias + output.logits
+        return output
+
+
 class Normalised(torch.nn.Linear):
     def forward(self, hidden):
         return torch.nn.functional.linear(hidden, torch.nn.functional.normalize(self.weight))
@@ -108,6 +121,7 @@ def with_normalised_head(model):
         (lambda model: with_lora(model, target_modules=["lm_head"], use_dora=True), "DoRA"),
         (with_normalised_head, "does not act as the matrix product"),
         (BansAToken, "not a known element-wise function"),
+        (LearnsABias, "not a known element-wise function"),
     ],
 )
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
