@@ -21,6 +21,7 @@ from replay.transfer import to_device
 # Short branches are attended together under an explicit mask, this many tokens at a time. A CPU pays for the
 # masked-out scores and a GPU pays for each launch, so the GPU takes larger blocks.
 _BLOCK_TOKENS = {"cpu": 256, "gpu": 2048}
+_LOWER_RIGHT_DEVICES = ("cuda",)
 
 
 @dataclass
@@ -31,6 +32,7 @@ class _Block:
     stop: int
     keys: np.ndarray
     is_plain_causal: bool
+    lower_right: Tensor | None  # asks for the causal kernel that lines the last query up with the last key
     biases: dict[torch.dtype, Tensor] = field(default_factory=dict)  # built once, used by every layer
 
 
@@ -75,12 +77,9 @@ class TreeAttention:
             if query.dtype not in block.biases:
                 block.biases[query.dtype] = _additive(self._allowed(key_slots[ancestors:], key_slots), query.dtype)
             return F.scaled_dot_product_attention(query, key, value, block.biases[query.dtype], **options)
-        if ancestors and self.device.type == "cuda":
-            from torch.nn.attention.bias import causal_lower_right
-
-            causal = causal_lower_right(query.shape[2], key.shape[2])
+        if block.lower_right is not None:
             query, key, value = _in_autocast_dtype(query, key, value)
-            return F.scaled_dot_product_attention(query, key, value, causal, **options)
+            return F.scaled_dot_product_attention(query, key, value, block.lower_right, **options)
         # `is_causal` lines the first query up with the first key, so blank queries stand in for the ancestors.
         query = F.pad(query, (0, 0, ancestors, 0))
         return F.scaled_dot_product_attention(query, key, value, is_causal=True, **options)[:, :, ancestors:]
@@ -93,16 +92,18 @@ class TreeAttention:
 
     def _cut_into_blocks(self) -> Iterator[_Block]:
         limit = _BLOCK_TOKENS["cpu" if self.device.type == "cpu" else "gpu"]
-        positions = self._pack.positions
+        positions, has_lower_right = self._pack.positions, self.device.type in _LOWER_RIGHT_DEVICES
         # In depth-first order, a slot's ancestor at each earlier position is the latest slot seen there.
         path = np.zeros(positions.max() + 1, dtype=np.int64)
         for start, stop, is_one_branch in _spans(self._pack.branch_lengths, limit, keep_long=self.window is None):
             earliest = 0 if self.window is None else max(0, positions[start:stop].min() - self.window + 1)
             ancestors = path[earliest : positions[start]]
             # Elsewhere than on CUDA the causal kernel also runs over the ancestors, which is only worth it for few.
-            kernel_fits = self.device.type == "cuda" or len(ancestors) <= stop - start
+            is_plain_causal = is_one_branch and (has_lower_right or len(ancestors) <= stop - start)
             keys = np.concatenate([ancestors, np.arange(start, stop)])
-            yield _Block(start, stop, keys, is_plain_causal=is_one_branch and kernel_fits)
+            needs_lower_right = is_plain_causal and has_lower_right and len(ancestors) > 0
+            lower_right = _lower_right(stop - start, len(keys)) if needs_lower_right else None
+            yield _Block(start, stop, keys, is_plain_causal, lower_right)
             np.maximum.at(path, positions[start:stop], np.arange(start, stop))
 
 
@@ -126,6 +127,15 @@ def _spans(branch_lengths: Sequence[int], limit: int, keep_long: bool) -> Iterat
 def _additive(allowed: Tensor, dtype: torch.dtype) -> Tensor:
     bias = torch.zeros(allowed.shape, dtype=dtype, device=allowed.device)
     return bias.masked_fill_(~allowed, torch.finfo(dtype).min)
+
+
+def _lower_right(queries: int, keys: int) -> Tensor:
+    from torch.nn.attention.bias import causal_lower_right
+
+    # Given the real lengths, its constructor allocates 8 bytes for every query and key, and never uses them.
+    bias = causal_lower_right(1, 1)
+    bias.seq_len_q, bias.seq_len_kv = queries, keys
+    return bias
 
 
 def _in_autocast_dtype(*tensors: Tensor) -> list[Tensor]:
@@ -165,7 +175,9 @@ class TreeMask(Tensor):
         return func(*args, **kwargs)
 
 
-_MAY_LEAVE_ELEMENTS_UNREAD = {"__get__", "size", "dim", "is_floating_point", "__getitem__", "to", "detach"}
+# Checkpointing asks its inputs on a GPU for `get_device`, and sets `requires_grad` before a reentrant second run.
+_METADATA = {"__get__", "__set__", "size", "dim", "numel", "stride", "is_floating_point", "get_device"}
+_MAY_LEAVE_ELEMENTS_UNREAD = {*_METADATA, "__getitem__", "to", "detach"}
 
 
 def _take_over_attention(

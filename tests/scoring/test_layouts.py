@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 import replay
@@ -67,6 +68,29 @@ def test_tree_attention_equals_attention_over_each_sequence(monkeypatch, seed, b
     torch.testing.assert_close(actual, expected)
     torch.testing.assert_close(*(torch.autograd.grad(output, states, upstream) for output in (actual, expected)))
     torch.testing.assert_close(F.scaled_dot_product_attention(*states, attn_mask=mask.clone(), scale=0.3), attended)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:torch")  # that the CPU has no fused kernel for it
+@pytest.mark.parametrize("seed", range(4))
+def test_the_gpus_causal_path_equals_attention_over_each_sequence(monkeypatch, seed):
+    monkeypatch.setattr(tree_attention, "_LOWER_RIGHT_DEVICES", ("cpu",))
+    test_tree_attention_equals_attention_over_each_sequence(monkeypatch, seed, block=2, window=None)
+
+
+def test_the_gpus_causal_path_allocates_nothing_quadratic(monkeypatch):
+    monkeypatch.setattr(tree_attention, "_LOWER_RIGHT_DEVICES", ("cpu",))
+    pack = pack_shared([np.repeat([0, ending], 1000) for ending in (1, 2)])
+    biases = [block.lower_right for block in TreeAttention(pack, None, torch.device("cpu"))._blocks[1:]]
+    assert [(bias.seq_len_q, bias.seq_len_kv, bias.numel() < 1000) for bias in biases] == [(1000, 2000, True)] * 2
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_does_not_write_out_the_mask_among_its_arguments(reentrant):
+    mask = TreeMask.of(TreeAttention(pack_shared(random_tree(0)), None, torch.device("cpu")))
+    states = torch.randn(3, 1, 2, mask.shape[-1], 4, requires_grad=True)
+    mask.get_device()  # as a checkpoint does on a GPU
+    checkpoint(F.scaled_dot_product_attention, *states, mask, use_reentrant=reentrant).sum().backward()
+    assert not mask.attention.was_made_dense
 
 
 @pytest.mark.parametrize("layout", ["packed", "shared"])
@@ -153,6 +177,19 @@ def test_the_live_check_finds_a_window_that_the_model_does_not_use(experiences):
     batch = replay.collate(replace(experience, routed_experts=None) for experience in experiences)
     with pytest.raises(replay.ReplayError, match="packing changed its hidden states"):
         replay.score(model, batch, layout="shared")
+
+
+def test_a_context_shorter_than_the_live_check_is_padded():
+    model = tiny_model("gpt2", max_position_embeddings=8)
+    batch = replay.collate(sample_experiences(model, prompts=1, lengths=(1, 2)))
+    with pytest.warns(replay.ReplayWarning, match="context is too short"):
+        torch.testing.assert_close(replay.score(model, batch).logprobs, batch.sampler_logprobs)
+
+
+def test_the_models_own_auxiliary_loss_does_not_stand_in_the_way_of_a_pack(experiences):
+    batch = replay.collate(experiences)
+    scores = replay.score(tiny_model(output_router_logits=True), batch, layout="shared")
+    torch.testing.assert_close(scores.logprobs, dense_logprobs(tiny_model(), batch).float())
 
 
 def variable_length_attention(module, query, key, value, attention_mask, scaling=None, cu_seq_lens_q=None, **_):
