@@ -180,10 +180,13 @@ def _size(kind: str, found: _Found, decoder: nn.Module) -> int:
     if (declared := getattr(families.registration(found.router), kind, None)) is not None:
         return declared(found.router) if callable(declared) else declared
     block = found.parents[-1] if found.parents else None
-    for source in (found.router, block, getattr(block, "experts", None), getattr(decoder, "config", None)):
+    experts = getattr(block, "experts", None)
+    for source in (found.router, block, experts, getattr(decoder, "config", None)):
         for name in _SIZE_NAMES[kind]:
             if type(size := getattr(source, name, None)) is int:
                 return size
+    if kind == "num_experts" and isinstance(experts, nn.ModuleList):
+        return len(experts)
     raise UnsupportedRouter(
         f"Cannot tell {kind} for {own_class(found.router).__name__} from its attributes or the model's config. "
         f"Give it with replay.register_router(router_class, {kind}=...)."

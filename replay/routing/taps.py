@@ -73,7 +73,8 @@ def _check_call(site: Site, choice: Choice) -> None:
     if not choice.checkpoint_safe and in_checkpoint():
         raise ReplayError(
             f"{site.name} runs inside a direct call of torch.utils.checkpoint, which would rerun it in backward "
-            "without its routes. Use model.activation_checkpointing_enable(), or torch's checkpoint_wrapper."
+            "without its routes. Wrap the layers in torch's checkpoint_wrapper instead. The checkpointing switch of "
+            "transformers works too, except on older remote code, which makes this call itself."
         )
 
 

@@ -130,7 +130,7 @@ class _Probe:
             if isinstance(self.experts, nn.ModuleList):
                 stack.callback(setattr, self.block, "experts", self.experts)
                 outputs = [_MARKER * (expert in (marked or ())) for expert in range(len(self.experts))]
-                self.block.experts = nn.ModuleList(map(_ConstantExpert, outputs))
+                self.block.experts = nn.ModuleList(map(_ConstantExpert, self.experts, outputs))
             elif self.experts is not None:
                 stack.enter_context(self.experts.register_forward_pre_hook(stop_here, prepend=True, with_kwargs=True))
             seen.append(self.call())
@@ -160,12 +160,16 @@ class _ReachedExperts(Exception):
 
 
 class _ConstantExpert(nn.Module):
-    def __init__(self, value: float) -> None:
+    def __init__(self, expert: nn.Module, value: float) -> None:
         super().__init__()
-        self.value = value
+        vars(self).update(_expert=expert, _value=value)
+
+    def __getattr__(self, name: str) -> Any:
+        """A block may read an expert's weights, to learn their dtype or device."""
+        return getattr(vars(self).get("_expert"), name)
 
     def forward(self, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
-        return torch.full_like(hidden_states, self.value)
+        return torch.full_like(hidden_states, self._value)
 
 
 @contextmanager

@@ -65,6 +65,28 @@ def test_xverse(renormalise, lora):
     assert all(gradient.any() for gradient in actual)
 
 
+class HomeMadeBlock(XverseBlock):
+    """No attribute gives the number of experts, and the block reads an expert's weights."""
+
+    def __init__(self):
+        super().__init__()
+        self.router = nn.Sequential(nn.Tanh(), self.router)
+        self.experts = nn.ModuleList(nn.Linear(32, 32) for _ in range(8))
+
+    def forward(self, hidden_states):
+        return super().forward(hidden_states.to(self.experts[0].weight.dtype))
+
+
+def test_a_home_made_block_needs_no_registration():
+    model, counts = model_with(HomeMadeBlock), []
+    routes = random_routes(model, TOKENS)
+    for expert in model.model.layers[0].mlp.experts:
+        expert.register_forward_pre_hook(lambda _, args: counts.append(len(args[0])))
+    with force_routes(model, routes):
+        logits_of(model, TOKENS)
+    assert counts == routes[:, :, 0].flatten().bincount(minlength=8).tolist()
+
+
 @pytest.mark.parametrize("block", [XverseBlock, TomorrowBlock])
 @pytest.mark.parametrize("setting", ["plain", "autocast", "checkpointing", "reentrant"])
 def test_the_check_on_first_use_leaves_no_trace(block, setting):
