@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from replay.errors import ReplayError
 from replay.logprobs import Logprobs, linear_logprobs, token_logprobs
+from replay.logprobs.tensors import without_autocast
 from replay.scoring.model import is_sharded_by_fsdp
 from replay.scoring.transform import LogitTransform
 
@@ -159,7 +160,7 @@ class HeadTap(Generic[Result]):
 
     @torch._disable_dynamo  # unlike torch.compiler.disable, this does not import the compiler
     def _run(self, hidden: Tensor) -> Tensor:
-        with torch.autocast(hidden.device.type, enabled=False):
+        with without_autocast(hidden.device):
             chosen = select_slots(hidden, self._input_shape, self._slots)
             self._result, differentiable = self._compute(as_linear(self._head, chosen))
         return sum(map(_zero_from, differentiable), hidden.new_zeros(1, 1, 1))

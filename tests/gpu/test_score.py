@@ -39,6 +39,20 @@ def test_bf16_autocast_takes_the_fused_kernels(monkeypatch, batch):
     assert shared.metrics["fallback/torch_kernels"] == 0
 
 
+@pytest.mark.parametrize("block", [3, 2048])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpointed_bf16_model_gives_the_cpus_gradients(monkeypatch, batch, reentrant, block):
+    monkeypatch.setitem(tree_attention._BLOCK_TOKENS, "gpu", block)
+    model = tiny_model("mixtral", dtype=torch.bfloat16).cuda().train()
+    reference = tiny_model("mixtral", dtype=torch.bfloat16).float()
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    scores = replay.score(model, batch)
+    assert scores.layout == "shared"
+    actual = gradients(model, scores.logprobs)
+    for name, expected in gradients(reference, dense_logprobs(reference, batch)).items():
+        assert (actual[name].cpu().float() - expected).norm() < 0.15 * expected.norm(), name
+
+
 def test_no_code_of_ours_waits_for_the_device_in_a_micro_batch(batch):
     model, waits = tiny_model("mixtral", dtype=torch.bfloat16).cuda(), []
 
