@@ -38,7 +38,7 @@ def distribution_of(experience: Experience, *, support: bool, rebuild_support: b
     has_mask = recorded is not None and recorded.replayed and len(recorded.ids) > 0
     kind = experience.logprob_kind or _only_possible_kind(sampling)
 
-    if kind == "processed" or sampling == _NEUTRAL:
+    if kind == "processed" or (sampling == _NEUTRAL and not has_mask):
         if sampling.truncates and support and not (has_mask or rebuild_support):
             raise ReplayError(
                 "Its logprobs are renormalised over a truncated support that was not recorded, so a full softmax "
@@ -53,12 +53,13 @@ def distribution_of(experience: Experience, *, support: bool, rebuild_support: b
     else:
         # SGLang's original logprobs come after the penalties, and vLLM's raw ones before them.
         applied = replace(untruncated, temperature=1.0) if experience.engine == "sglang" else _NEUTRAL
-    if applied != sampling:
+    is_as_drawn = applied == sampling and not has_mask
+    if not is_as_drawn:
         warn_once(
             f"Some samples hold {kind} logprobs, which leave out part of how their tokens were drawn. They are scored "
             f"the same way, so ratios show the mismatch but are not exact importance weights. {_PROCESSED}"
         )
-    return Distribution(applied, None if has_mask else recorded, is_as_drawn=applied == sampling)
+    return Distribution(applied, None if has_mask else recorded, is_as_drawn=is_as_drawn)
 
 
 def _known_sampling(experience: Experience) -> Sampling:

@@ -8,7 +8,7 @@ import torch
 import replay
 from replay import Sampling
 from tests.models import tiny_model
-from tests.rollout_factory import dense_logprobs, sample_experiences
+from tests.rollout_factory import TRUNCATED, dense_logprobs, sample_experiences
 
 
 @pytest.fixture(scope="module")
@@ -66,9 +66,12 @@ def head_ranks(model, batch):
     )
 
 
-@pytest.mark.parametrize(("kind", "temperature"), [("raw", 1.0), ("tempered", 0.8)])
-def test_logprobs_from_before_truncation_are_scored_the_same_way(model, experiences, kind, temperature):
-    batch = replay.collate([replace(each, logprob_kind=kind) for each in experiences])
+@pytest.mark.parametrize(
+    ("kind", "stated", "temperature"),
+    [("raw", TRUNCATED, 1.0), ("tempered", TRUNCATED, 0.8), ("raw", Sampling(), 1.0)],  # only a mask shows the last
+)
+def test_logprobs_from_before_truncation_are_scored_the_same_way(model, experiences, kind, stated, temperature):
+    batch = replay.collate([replace(each, logprob_kind=kind, sampling=stated) for each in experiences])
     reference = replay.collate([replace(each, support=None, sampling=Sampling(temperature)) for each in experiences])
     with pytest.warns(replay.ReplayWarning, match="processed_logprobs"):
         scores = replay.score(model, batch)
