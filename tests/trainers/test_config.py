@@ -39,6 +39,8 @@ def test_the_quick_starts_settings_apply_only_without_a_model():
         ("optimiser.lr=1", "optimizer.lr"),
         ("stpes=1", "steps"),
         ("lr=1", "optimizer.lr"),
+        ("optimizer.learning_rate=1", "optimizer.lr"),
+        ("model.lora.r=4", "model.lora.rank"),
         ("model.lora.rnak=4", "model.lora.rank"),
         ("sampler.temperature=1", "rollout.temperature"),
         ("sampler.server.ulr=x", "sampler.server.url"),
@@ -66,6 +68,13 @@ def test_a_misspelt_key_suggests_the_right_one(typo, meant):
         (["model.name=m", "data.rollouts=r", "evaluation.prompts=p"], "need a sampler"),
         (["batch.minibatches=99"], "cannot exceed rollout.groups"),
         (["reward.weights=[1,2]"], "one of reward.weights for each"),
+        (["reward.functions=a:b"], r"Write a list, as in \[a:b\]"),
+        (["cpu_threads=0"], "^cpu_threads is 0"),
+        (["sampler.server.url=localhost:1"], "http://HOST:PORT"),
+        (["sampler.server.url=http://127.0.0.1:1"], "Set sampler.kind"),
+        (["sampler.server.api_key_env=sk-123"], "Name of the environment variable"),
+        (["model.lora.target_modules=[q_proj]"], "Set model.lora.rank"),
+        (["evaluation.prompts=p"], "set model.name"),
     ],
 )
 def test_bad_settings_are_named(overrides, message):
@@ -79,6 +88,24 @@ def test_an_unreadable_file_is_named(tmp_path, content):
         (tmp_path / "run.yaml").write_text(content)
     with pytest.raises(ReplayError, match=r"run\.yaml"):
         load_config(tmp_path / "run.yaml")
+
+
+@pytest.mark.parametrize(
+    "text", ["End with #### and the number", "Note: it's brief", "007", "[a]", r"Use \boxed{}", "no"]
+)
+def test_text_on_the_command_line_is_taken_as_it_is(text):
+    assert load_config(None, [f"data.system_prompt={text}"]).data.system_prompt == text
+
+
+def test_a_dotted_key_in_a_file_is_told_to_nest(tmp_path):
+    (tmp_path / "run.yaml").write_text("optimizer.lr: 1e-5")
+    with pytest.raises(ReplayError, match="write lr indented under `optimizer:`"):
+        load_config(tmp_path / "run.yaml")
+
+
+def test_a_path_may_start_at_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert load_config(None, [*NAMED, "model.name=~/m"]).model.name == str(tmp_path.resolve() / "m")
 
 
 def test_a_dumped_config_reads_back_the_same(tmp_path):

@@ -17,6 +17,21 @@ from trainers.config.schema import Config
 
 QUICKSTART = Path(__file__).parents[1] / "quickstart" / "quickstart.yaml"
 _PATH_KEYS = ("model.name", "data.rollouts", "data.prompts", "evaluation.prompts", "loss.reference")
+_SETTINGS = {setting.key: setting for section in sections() for setting in section.settings}
+# What transformers, PEFT and TRL call them.
+_OTHER_NAMES = {
+    "learning_rate": "optimizer.lr",
+    "r": "model.lora.rank",
+    "max_steps": "steps",
+    "num_generations": "rollout.group_size",
+    "max_completion_length": "rollout.max_new_tokens",
+    "reward_funcs": "reward.functions",
+}
+_FORMS = {
+    "list_type": "Write a list, as in [{}].",
+    "dict_type": "Write settings, as in {{KEY: VALUE}}.",
+    "string_type": "Put text in quotes.",
+}
 
 
 def load_config(path: str | os.PathLike[str] | None = None, overrides: Sequence[str] = ()) -> Config:
@@ -28,7 +43,9 @@ def load_config(path: str | os.PathLike[str] | None = None, overrides: Sequence[
             settings = OmegaConf.merge(_read(QUICKSTART), settings)
         return Config.model_validate(OmegaConf.to_container(settings, resolve=True))
     except ValidationError as error:
-        raise ReplayError("\n".join(map(_explain, error.errors()))) from None
+        # A setting that takes several types fails once for each.
+        first_faults = {_key(fault): fault for fault in reversed(error.errors())}
+        raise ReplayError("\n".join(map(_explain, reversed(first_faults.values())))) from None
     except (OmegaConfBaseException, TypeError) as error:
         raise ReplayError(f"The settings cannot be put together: {error}") from None
 
@@ -57,6 +74,12 @@ def _read(path: Path) -> DictConfig:
 def _parse_override(override: str) -> DictConfig:
     if "=" not in override or override.startswith("-"):
         raise ReplayError(f"Cannot read {override!r}. Write a setting as key.sub=value, and a file as --config FILE.")
+    key, _, value = override.partition("=")
+    # YAML would cut "answer after ####" short at the #, and make a number of a revision such as 1234567.
+    if key in _SETTINGS and _SETTINGS[key].is_text and value not in ("", "null") and value[0] not in "'\"":
+        settings = OmegaConf.create()
+        OmegaConf.update(settings, key, value)
+        return _anchor_paths(settings, Path.cwd())
     try:
         return _anchor_paths(OmegaConf.from_dotlist([override]), Path.cwd())
     except yaml.YAMLError:
@@ -67,14 +90,23 @@ def _anchor_paths(settings: DictConfig, folder: Path) -> DictConfig:
     """Inputs that start with ./ or ../ are relative to where they were written, so a recipe runs from anywhere."""
     for key in _PATH_KEYS:
         value = OmegaConf.select(settings, key, throw_on_resolution_failure=False)
-        if isinstance(value, str) and value.startswith(("./", "../")):
-            OmegaConf.update(settings, key, str((folder / value).resolve()))
+        if isinstance(value, str) and value.startswith(("./", "../", "~/")):
+            OmegaConf.update(settings, key, str((folder / Path(value).expanduser()).resolve()))
     return settings
 
 
+def _key(error: Mapping[str, Any]) -> str:
+    """Without the list index or type name that pydantic puts after it."""
+    path = ".".join(map(str, error["loc"]))
+    return next((key for key in _SETTINGS if path.startswith(f"{key}.")), path)
+
+
 def _explain(error: Mapping[str, Any]) -> str:
-    key = ".".join(map(str, error["loc"]))
+    key = _key(error)
     if error["type"] == "extra_forbidden":
+        if "." in str(error["loc"][-1]):
+            section, _, rest = str(error["loc"][-1]).partition(".")
+            return f"A file nests its keys: write {rest} indented under `{section}:`, not {section}.{rest}."
         given = error["input"]
         meant = _nearest(f"{key}.{next(iter(given))}" if isinstance(given, dict) and given else key) or _nearest(key)
         return f"There is no setting {key}. " + (f"Did you mean {meant}?" if meant else "--help lists them all.")
@@ -82,7 +114,9 @@ def _explain(error: Mapping[str, Any]) -> str:
         return f"Settings do not fit together: {error['ctx']['error']}."
     if error["type"] == "model_type":
         return f"{key} is a section. Set one of its keys, as in {key}.KEY=VALUE; --help lists them."
-    return f"{key} is {error['input']!r}. {error['msg']}."
+    fault = _FORMS[error["type"]].format(error["input"]) if error["type"] in _FORMS else f"{error['msg']}."
+    meaning = f"\n  {key}: {_SETTINGS[key].meaning}" if key in _SETTINGS else ""
+    return f"{key} is {error['input']!r}. {fault}{meaning}"
 
 
 def _nearest(key: str) -> str | None:
@@ -93,5 +127,5 @@ def _nearest(key: str) -> str | None:
         last = difflib.SequenceMatcher(None, key.rpartition(".")[2], known.rpartition(".")[2]).ratio()
         return (whole + 2 * last) / 3
 
-    best = max((setting.key for section in sections() for setting in section.settings), key=likeness)
-    return best if likeness(best) >= 0.6 else None
+    best = max(_SETTINGS, key=likeness)
+    return _OTHER_NAMES.get(key.rpartition(".")[2], best if likeness(best) >= 0.6 else None)

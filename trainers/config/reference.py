@@ -6,6 +6,7 @@
 import json
 import textwrap
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 from pydantic import BaseModel
@@ -22,11 +23,12 @@ python train.py --help
 ```
 
 - A run takes the defaults below, then the YAML file, then the `key.sub=value` overrides. Values are YAML:
-  `reward.functions=[a:b,c:d]`, `optimizer.max_grad_norm=null`.
+  `reward.functions=[a:b,c:d]`, `optimizer.max_grad_norm=null`. An override of a setting that holds text is taken as
+  it is, `#` and `:` included, unless it is `null` or starts with a quote.
 - If no model is named, [the quick start's settings](../trainers/quickstart/quickstart.yaml) go between the defaults
   and the file.
 - A model or data path that starts with `./` or `../` is relative to the file it is written in. Other paths are
-  relative to the working directory.
+  relative to the working directory, and `~/` is the home folder.
 - `${other.key}` and `${oc.env:NAME}` are filled in by OmegaConf. Write `\\${` for the characters themselves.
 
 This page is generated from the config classes by `python -m trainers.config.reference`.
@@ -37,6 +39,7 @@ class Setting(NamedTuple):
     key: str
     default: str
     meaning: str
+    is_text: bool
 
 
 class SectionOfSettings(NamedTuple):
@@ -70,7 +73,7 @@ def markdown() -> str:
     for section in sections():
         lines += [f"## {section.name or 'Top level'}", "", section.meaning, ""]
         lines += ["| Key | Default | Meaning |", "|---|---|---|"]
-        lines += [f"| `{key}` | `{default}` | {meaning} |" for key, default, meaning in section.settings]
+        lines += [f"| `{key}` | `{default}` | {meaning} |" for key, default, meaning, _ in section.settings]
         lines.append("")
     return "\n".join(lines)
 
@@ -85,7 +88,8 @@ def _setting(key: str, field: FieldInfo) -> Setting:
     meaning = " ".join((field.description or "").split())
     if len(choices := _choices(field.annotation)) > 1:
         meaning += f" One of: {', '.join(choices)}."
-    return Setting(key, default if isinstance(default, str) else json.dumps(default), meaning)
+    is_text = field.annotation in (str, str | None, Path | None)
+    return Setting(key, default if isinstance(default, str) else json.dumps(default), meaning, is_text)
 
 
 def _choices(annotation: Any) -> list[str]:

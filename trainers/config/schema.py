@@ -24,6 +24,12 @@ class LoraConfig(Section):
     target_parameters: list[str] = Field(default_factory=list)
     """Names of bare parameters to adapt, such as the fused `experts.gate_up_proj`."""
 
+    @model_validator(mode="after")
+    def _targets_need_a_rank(self) -> Self:
+        if not self.rank and (self.target_modules or self.target_parameters):
+            raise ValueError("model.lora has targets but rank 0, which trains the whole model. Set model.lora.rank")
+        return self
+
 
 class ModelConfig(Section):
     """The policy."""
@@ -196,7 +202,7 @@ class CheckConfig(Section):
 
 
 class CheckpointConfig(Section):
-    """What is kept. The last step, and a step that a signal or a failed check ends, is always saved."""
+    """What is kept. A run is always saved when it ends, be it by a signal or a failed check."""
 
     every: int = Field(default=50, ge=1)
     """Steps between checkpoints."""
@@ -253,7 +259,7 @@ class Config(Section):
             raise ValueError("resume=true needs the output_dir of the run to continue")
         if data.rollouts and data.prompts:
             raise ValueError("set data.rollouts or data.prompts, not both")
-        if self.model.name is None and (data.rollouts or data.prompts):
+        if self.model.name is None and (data.rollouts or data.prompts or self.evaluation.prompts):
             raise ValueError("set model.name: the quick start's model knows only its own task")
         if self.model.name is not None and not (data.rollouts or data.prompts):
             raise ValueError("set data.prompts to sample, or data.rollouts to train on recorded rollouts")
@@ -262,6 +268,8 @@ class Config(Section):
                 "evaluation.prompts, rollout.environment and rollout.resample_rounds need a sampler, "
                 "and data.rollouts has none"
             )
+        if not data.rollouts and self.sampler.kind == "embedded" and self.sampler.server.url:
+            raise ValueError("the embedded sampler uses no sampler.server.url. Set sampler.kind, or the url to null")
         if self.batch.minibatches > rollout.groups:
             raise ValueError(f"batch.minibatches cannot exceed rollout.groups, which is {rollout.groups}")
         return self

@@ -23,8 +23,8 @@ class ServerConfig(Section):
     """How to reach a vLLM or SGLang server."""
 
     url: str | None = Field(default=None, pattern=r"^https?://[^/@\s]+(/\S*)?$")
-    """Without /v1 or credentials. Unset: the engine's default port on 127.0.0.1."""
-    api_key_env: str = "SAMPLER_API_KEY"
+    """As http://HOST:PORT, without /v1 or credentials. Unset: the engine's default port on 127.0.0.1."""
+    api_key_env: str = Field(default="SAMPLER_API_KEY", pattern=r"^[A-Za-z_]\w*$")
     """Name of the environment variable that holds the API key, if the server wants one."""
     weights_dir: Path | None = None
     """Where pushed weights are written; the server must see it under the same path. Unset: in the run's folder."""

@@ -21,7 +21,8 @@ class Staging:
         self._root = run / "sampler_weights"
         if config.weights_dir is not None:
             # Runs may share weights_dir. A resumed run finds its folder again and clears what a crash left there.
-            self._root = config.weights_dir.resolve() / f"{run.name}-{hashlib.sha256(bytes(run)).hexdigest()[:12]}"
+            name = f"{run.name}-{hashlib.sha256(bytes(run)).hexdigest()[:12]}"
+            self._root = config.weights_dir.expanduser().resolve() / name
 
     def gather(self, policy: nn.Module, *, keep: bool) -> dict[str, Tensor]:
         """The merged weights on the host. Every rank takes part; those that do not `keep` get nothing."""
