@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from replay.diagnostics import doctor
-from replay.errors import ReplayError
+from replay.errors import ReplayError, warn_once
 from replay.losses import correct
 from replay.metrics import Metrics, Reduced
 from replay.metrics.collective import gather_json
@@ -62,6 +62,10 @@ class AgreementCheck:
         routes, support = is_live or settings.routes, is_live or settings.support
         budget = self._config.batch.micro_tokens
         found = measure(self._policy, experiences, budget, routes=routes, support=support, rebuild_support=support)
+        if not found.get("mismatch/tokens"):
+            self._gap = None
+            warn_once("Sampler and trainer were not compared, since the check's samples were all lost or masked.")
+            return
         self._gap = found["check/gap"]
         if symptom := self._symptom(self._gap, found.get("routing/disagreement", 0.0)):
             raise ReplayError(self._explain(symptom, experiences, version, routes))

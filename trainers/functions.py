@@ -54,7 +54,8 @@ class UserFunction:
 def find_function(reference: str, setting: str) -> Callable[..., Any]:
     """`package.module:function` or `path/to/file.py:function`. `setting` is the key to quote in errors."""
     home, _, name = reference.rpartition(":")
-    if not home or not name:
+    is_module = all(part.isidentifier() for part in home.replace("-", "_").split("."))
+    if not name or not (is_module or home.endswith(".py")):
         raise ReplayError(f"{setting} has {reference!r}. Write it as module:function or path/to/file.py:function.")
     try:
         module = _import(home)

@@ -21,7 +21,9 @@ _LONGEST_WAIT = timedelta(hours=2)
 @contextmanager
 def accelerated(config: Config) -> Iterator[Accelerator]:
     """The launcher decides devices and sharding. Precision follows `model.dtype`, whatever the launcher says."""
-    use_cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true") or not torch.accelerator.is_available()
+    # Apple's GPU has no float64, in which tokens are drawn and supports are summed.
+    has_device = torch.accelerator.is_available() and not torch.backends.mps.is_available()
+    use_cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true") or not has_device
     device = PartialState(cpu=use_cpu, timeout=_LONGEST_WAIT).device
     # Experts that no token chose, or a vision tower, get no gradient. Buffers never change, and broadcasting them
     # would make a collective of every forward pass.

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from torch import nn
 
 from replay.errors import ReplayError
@@ -28,6 +29,8 @@ def compute_dtype(config: ModelConfig, device: torch.device) -> torch.dtype:
 def load_model(name: str, config: ModelConfig, dtype: torch.dtype) -> Any:
     from transformers import AutoModelForCausalLM
 
+    if Path(name).is_absolute() and not Path(name).is_dir():
+        raise ReplayError(f"There is no folder {name}. A model is a hub name or a folder with a config.json.")
     try:
         return AutoModelForCausalLM.from_pretrained(
             name,
@@ -36,7 +39,7 @@ def load_model(name: str, config: ModelConfig, dtype: torch.dtype) -> Any:
             attn_implementation=config.attention,
             trust_remote_code=config.trust_remote_code,
         )
-    except (OSError, ValueError, ImportError) as error:
+    except (OSError, ValueError, ImportError, SafetensorError) as error:
         raise ReplayError(f"Cannot load the model {name}: {error}") from None
 
 
@@ -62,6 +65,11 @@ def load_trainable(config: ModelConfig, dtype: torch.dtype, saved: Path | None) 
         model = load_model(config.name, config, dtype)
     else:
         model = load_model(str(saved or config.name), config, torch.float32)
+    if getattr(model, "peft_config", None):
+        raise ReplayError(
+            f"{config.name} holds adapters, and model.name takes a whole model. Resume the run that made them, or "
+            "merge them with peft.AutoPeftModelForCausalLM.from_pretrained(FOLDER).merge_and_unload() and save that."
+        )
     if config.gradient_checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     if config.lora.rank:
@@ -91,6 +99,7 @@ def _add_adapters(model: Any, config: ModelConfig, saved: Path | None) -> Any:
         adapted = peft.PeftModel.from_pretrained(model, str(saved), is_trainable=True)
     else:
         lora = config.lora
+        names = [f".{name}" for name, _ in (*model.named_modules(), *model.named_parameters(remove_duplicate=False))]
         settings = peft.LoraConfig(
             r=lora.rank,
             lora_alpha=lora.alpha,
@@ -103,6 +112,12 @@ def _add_adapters(model: Any, config: ModelConfig, saved: Path | None) -> Any:
             adapted = peft.get_peft_model(model, settings)
         except ValueError as error:
             raise ReplayError(f"Cannot add adapters with these model.lora settings: {error}") from None
+        # PEFT is content if one target matches. Its own lists are read, since it renames the targets of fused experts.
+        final = adapted.active_peft_config
+        modules = () if isinstance(final.target_modules, str) else final.target_modules or ()
+        for target in sorted({*modules, *(final.target_parameters or ())}):
+            if not any(name.endswith(f".{target}") for name in names):
+                raise ReplayError(f"model.lora names the target {target!r}, which {config.name} does not have.")
     if config.freeze_router and any(parameter.requires_grad for parameter in _router_parameters(adapted)):
         raise ReplayError("model.lora puts adapters on the routers, which model.freeze_router=true forbids.")
     return adapted

@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 from concurrent.futures import ProcessPoolExecutor
+from decimal import Decimal
 from functools import cache
 from typing import Any
 
@@ -26,7 +27,9 @@ def _compare(replies: list[str], answers: list[Any]) -> list[float]:
 
     rewards = []
     for reply, answer in zip(replies, answers, strict=True):
-        text = "" if answer is None else str(answer).rpartition("####")[2].strip()
+        # LaTeX would read the e of 1e-05 as Euler's number.
+        written = format(Decimal(str(answer)), "f") if isinstance(answer, float) else str(answer)
+        text = "" if answer is None else written.rpartition("####")[2].strip()
         expected = parse(text if "$" in text or "\\boxed" in text else f"${text}$") if text else []
         if not expected:
             raise ValueError(f"the answer {answer!r} is not a mathematical expression")
@@ -46,7 +49,7 @@ def _live_as_long_as_parent() -> None:
         parent.join()
         os._exit(0)
 
-    # A signal to the whole process group asks the trainer to finish its step, which still needs rewards.
+    # A signal to the whole process group is for the trainer to act on, and must not read as a failed reward.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     threading.Thread(target=leave_with_parent, daemon=True).start()

@@ -51,6 +51,9 @@ def test_chats_go_through_the_template(tmp_path):
         ('{"question": "a"}', {}, "data.prompt_column to one of: question"),
         ('{"prompt": "a"}\n{"prompt": ""}', {}, "row 2: a prompt is text"),
         ('{"prompt": "a"}', {"system_prompt": "s"}, "needs data.chat=true"),
+        ("", {}, "has no rows"),
+        ('{"prompt": [{"role": "user", "text": "a"}]}', {}, "row 1: a prompt is text or a list of messages"),
+        ('{"prompt": [{"role": "assistant", "content": "a"}]}', {}, "row 1 ends with an assistant message"),
     ],
 )
 def test_bad_prompts_are_named(tmp_path, content, settings, message):

@@ -83,6 +83,7 @@ def test_a_function_may_come_from_a_file(tmp_path):
         ("not_a_list", "must return a list"),
         ("absent", "has no function 'absent'"),
         ("no_such_module:f", "cannot be imported"),
+        ("./rewards:f", "Write it as module:function"),
         ("no/such/file.py:f", "cannot be imported"),
         ("trainers.maths:correct", "needs 'answer', but the data has no such column"),
     ],
@@ -97,6 +98,7 @@ def test_the_maths_checker_compares_values():
     completions = [chat, r"$\boxed{0.5}$", "The total is 1,200.", "First 45, so 46.", "No idea."]
     answers = [45, r"\frac{1}{2}", "12 * 100\n#### 1200", "45", "45"]
     assert maths.correct(completions, answers) == [1, 1, 1, 0, 0]
+    assert maths.correct(["0.00002", "0.002"], [2e-05, 2e-05]) == [1, 0]
     with pytest.raises(ValueError, match="None"):
         maths.correct(["1"], [None])
 

@@ -23,6 +23,10 @@ class Lost(Exception):
     """One sample could not be drawn, and the run can do without it."""
 
 
+class _TooLong(Lost):
+    """The data's doing, so any number of these says nothing about the engine."""
+
+
 class EngineSampler(Sampler):
     """Subclasses draw the requests that fit the model, and set `_context_length` if there is a limit."""
 
@@ -58,7 +62,7 @@ class EngineSampler(Sampler):
                 )
         room = request.max_new_tokens if self._context_length is None else self._context_length - len(prompt)
         if room < 1:
-            return Lost(f"its prompt fills the context of {self._context_length} tokens")
+            return _TooLong(f"its prompt fills the context of {self._context_length} tokens")
         sampling = request.sampling
         if sampling.greedy:
             # The same draw, but its logprob is the true 0, and servers that return masks accept it.
@@ -71,7 +75,7 @@ class EngineSampler(Sampler):
             self._losses_in_a_row = 0
             return result
         self._counts["failed_samples"] += 1
-        self._losses_in_a_row += 1
+        self._losses_in_a_row += not isinstance(result, _TooLong)
         if self._losses_in_a_row >= _MOST_LOSSES_IN_A_ROW:
             raise ReplayError(f"The sampler lost {self._losses_in_a_row} samples in a row, the last because {result}.")
         warn_once(f"A sample was dropped because {result}. sampler/failed_samples counts such samples.")

@@ -65,11 +65,16 @@ class Prompts:
         return [{"role": "system", "content": self._config.system_prompt}, *messages]
 
     def _check(self, index: int, content: Any) -> None:
-        is_chat = isinstance(content, list) and all(isinstance(turn, dict) and turn.get("role") for turn in content)
+        is_chat = isinstance(content, list) and all(map(_is_message, content))
         if not content or not (is_chat or isinstance(content, str)):
             raise ReplayError(
                 f"{self._origin(index)}: a prompt is text or a list of messages with a role and content, "
                 f"not {content!r:.80}."
+            )
+        if is_chat and content[-1]["role"] == "assistant":
+            raise ReplayError(
+                f"{self._origin(index)} ends with an assistant message, which the model would see before it replies. "
+                "Drop that message, or move it to a column of its own."
             )
         if not (is_chat or self._config.chat) and self._config.system_prompt is not None:
             raise ReplayError(f"{self._origin(index)} is plain text, so data.system_prompt needs data.chat=true.")
@@ -96,18 +101,39 @@ def render_chat(tokenizer: Any, messages: Messages, config: DataConfig) -> str:
         return tokenizer.apply_chat_template(
             messages, tokenize=False, add_generation_prompt=True, **config.template_options
         )
-    except TemplateError as error:
+    except (TemplateError, TypeError) as error:
         roles = ", ".join(message["role"] for message in messages)
         raise ReplayError(f"The model's chat template refuses a conversation of {roles}: {error}") from None
+
+
+def check_prompt_file(name: str) -> None:
+    """Passes whatever may be a folder or a hub name."""
+    path = Path(name)
+    if (_reader(path) or path.is_absolute()) and not path.exists():
+        raise ReplayError(f"There is no file {name}. Check data.prompts and evaluation.prompts.")
+    if path.is_file() and not _reader(path):
+        raise ReplayError(f"Cannot tell the format of {name}. A file of prompts ends in one of {', '.join(_READERS)}.")
+    if path.is_file() and not path.stat().st_size:
+        raise ReplayError(f"{name} has no rows.")
+
+
+def _is_message(turn: Any) -> bool:
+    """A template would render a missing content as nothing, with no error."""
+    if not isinstance(turn, dict) or not turn.get("role"):
+        return False
+    return turn.get("content") is not None or bool(turn.get("tool_calls"))
+
+
+def _reader(path: Path) -> str | None:
+    return next((_READERS[suffix] for suffix in path.suffixes[-2:] if suffix in _READERS), None)
 
 
 def _open_dataset(name: str, subset: str | None, split: str) -> Any:
     import datasets
 
-    path = Path(name).expanduser()
-    reader = next((_READERS[suffix] for suffix in path.suffixes[-2:] if suffix in _READERS), None)
-    if reader and not path.exists():
-        raise ReplayError(f"There is no file {name}. Check data.prompts and evaluation.prompts.")
+    check_prompt_file(name)
+    path = Path(name)
+    reader = _reader(path)
     try:
         if reader and path.is_file():
             return getattr(datasets.Dataset, reader)(str(path))

@@ -179,6 +179,7 @@ def test_the_context_length_shortens_one_sample_and_loses_another():
         shortened, lost = sampler.generate(requests(prompts=PROMPTS[:2], max_new_tokens=9))
     assert (len(shortened.tokens), shortened.finish_reason, lost) == (7, "length", None)
     assert sampler.take_metrics()["sampler/failed_samples"] == 1
+    assert sampler.generate(requests(prompts=PROMPTS[1:2] * 64)) == [None] * 64, "a large group is no engine fault"
 
 
 def test_a_diverged_model_loses_its_samples_and_then_stops_the_run():
