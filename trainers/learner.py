@@ -1,7 +1,7 @@
 """One step's learning: the passes at unchanged weights, then the updates."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from trainers.config.schema import Config
 from trainers.objective import Objective
 from trainers.planning import MicroBatch, Update
 from trainers.policy import Policy, learning_rate
+from trainers.signals import StopRequest
 
 Observer = Callable[[Batch, Scores], None]
 
@@ -24,7 +25,10 @@ Observer = Callable[[Batch, Scores], None]
 class Learner:
     """`observe` sees each micro-batch of a step's first update, which runs at the weights from before the step."""
 
-    def __init__(self, config: Config, objective: Objective, policy: Policy, observe: Observer) -> None:
+    def __init__(
+        self, config: Config, objective: Objective, policy: Policy, observe: Observer, stop: StopRequest
+    ) -> None:
+        self._stop = stop
         self._config = config
         self._objective = objective
         self._recipe = objective.recipe
@@ -33,17 +37,24 @@ class Learner:
         self._forces_routes = config.replay.routes or config.replay.trainer_routes
 
     def learn(self, updates: Sequence[Update], step: int) -> Metrics:
+        """Raises `Stopped` only while no weight has changed."""
         schedule = list(updates) * self._config.batch.epochs
         metrics = Metrics.max("train/learning_rate", learning_rate(self._config.optimizer, step, self._config.steps))
         norms = []
         with self._policy.arithmetic():
             for update in updates:
-                for micro in update.micro_batches:
+                for micro in self._passes(update, may_stop=True):
                     self._record_before_updates(micro, weights_will_move=len(schedule) > 1)
             for number, update in enumerate(schedule):
                 metrics += self._accumulate(update, step, is_first=number == 0)
                 norms.append(self._policy.apply_gradient(step))
         return metrics + _gradient_metrics(norms)
+
+    def _passes(self, update: Update, may_stop: bool) -> Iterator[MicroBatch]:
+        for micro in update.micro_batches:
+            if may_stop:
+                self._stop.check()
+            yield micro
 
     @torch.no_grad()
     def _record_before_updates(self, micro: MicroBatch, weights_will_move: bool) -> None:
@@ -58,9 +69,9 @@ class Learner:
                 micro.batch = micro.batch.with_routes(scores.routes)
 
     def _accumulate(self, update: Update, step: int, is_first: bool) -> Metrics:
-        totals = self._measured_totals(update, step) if self._recipe.needs_prepass else update.totals
+        totals = self._measured_totals(update, step, is_first) if self._recipe.needs_prepass else update.totals
         metrics = Metrics()
-        for micro in update.micro_batches:
+        for micro in self._passes(update, may_stop=is_first):
             with self._policy.accumulating(is_last=micro is update.micro_batches[-1]):
                 scores = self._policy.score(
                     micro.batch,
@@ -95,10 +106,10 @@ class Learner:
         return loss, out.metrics + Metrics.mean("train/load_balancing_loss", imbalance, len(micro.batch))
 
     @torch.no_grad()
-    def _measured_totals(self, update: Update, step: int) -> Totals:
+    def _measured_totals(self, update: Update, step: int, is_first: bool) -> Totals:
         """Self-normalised weights and shrinking denominators need the whole update before its first gradient."""
         corrections = []
-        for micro in update.micro_batches:
+        for micro in self._passes(update, may_stop=is_first):
             logprobs = self._policy.score(micro.batch, routes=self._forces_routes).logprobs
             corrections.append(correct(**self._arguments(micro, logprobs, step)))
         return replay.totals(corrections)

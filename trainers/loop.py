@@ -5,7 +5,7 @@ A source hides where rollouts come from. A live one pushes the weights and check
 
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -23,9 +23,10 @@ from trainers.learner import Learner
 from trainers.objective import Objective, build_objective
 from trainers.planning import plan_updates
 from trainers.policy import Policy
-from trainers.run_folder import claim_folder, keep_samples
+from trainers.preflight import preflight
+from trainers.run_folder import claim_folder, keep_config, keep_samples
 from trainers.samplers import derive_seed
-from trainers.signals import StopRequest
+from trainers.signals import Stopped, StopRequest
 from trainers.sources.base import Rollouts, Source
 from trainers.sources.online import OnlineSource
 from trainers.sources.recorded import RecordedSource
@@ -53,60 +54,66 @@ class _Run:
     tracker: Tracker
     checkpoints: Checkpoints
     progress: Progress
+    stop: StopRequest
 
 
 def train(config: Config) -> Result:
     """Run `config` to its last step, or until a signal. Call it on every rank."""
-    with _set_up(config) as run, StopRequest() as stop:
-        config, start, signal = run.config, run.progress.step, 0
-        learner = Learner(config, run.objective, run.policy, run.tracker.observe)
-        last_useful_step = start - _MOST_EMPTY_STEPS
-        if start == 0 and (baseline := run.source.evaluate(0)):
-            say_step(0, config.steps, run.tracker.log(0, baseline))
-
-        with counting("Training", start, config.steps) as steps:
-            for step in steps:
-                set_seed(derive_seed(config.seed, "step", step, ranks.rank()) % 2**32)
-                began = time.perf_counter()
-                with _saving_on_error(run):
-                    rollouts = run.source.take(step)
-                    sampled = time.perf_counter()
-                    updates, metrics = plan_updates(rollouts.groups, config, run.objective, run.policy.device)
-                    last_useful_step = step if updates else last_useful_step
-                    _check_not_starved(empty_steps=step - last_useful_step)
-                    _keep_rollouts(run, rollouts, step)
-
-                metrics += rollouts.metrics + learner.learn(updates, step)
-                metrics += Metrics.max("time/rollouts", sampled - began)
-                metrics += Metrics.max("time/step", time.perf_counter() - began)
-                position = run.progress.position + config.rollout.groups
-                run.progress = replace(run.progress, step=step + 1, position=position)
-
-                with _saving_on_error(run):
-                    try:
-                        metrics += run.source.evaluate(step + 1)
-                    finally:
-                        say_step(step + 1, config.steps, run.tracker.log(step + 1, metrics))
-                if (step + 1) % config.checkpoint.every == 0:
-                    run.checkpoints.save(run.policy, run.progress)
-                if signal := stop.agreed():
-                    break
-
+    with _set_up(config) as run, run.stop:
+        with suppress(Stopped):
+            _take_steps(run)
         run.checkpoints.export(run.checkpoints.save(run.policy, run.progress))
         say(f"The model of step {run.progress.step} is in {run.folder / 'model'}")
         if run.progress.step < config.steps:
             say(f"To continue: --config {run.folder / 'config.yaml'} resume=true")
-            return Result(run.folder, run.progress.step, signal)
+            return Result(run.folder, run.progress.step, run.stop.agreed())
         run.tracker.close()
         if config.check.summary:
-            _compare_replays(run)
+            with suppress(Stopped):
+                _compare_replays(run)
         return Result(run.folder, run.progress.step)
+
+
+def _take_steps(run: _Run) -> None:
+    config, start = run.config, run.progress.step
+    learner = Learner(config, run.objective, run.policy, run.tracker.observe, run.stop)
+    last_useful_step = start - _MOST_EMPTY_STEPS
+    if start == 0 and (baseline := run.source.evaluate(0)):
+        say_step(0, config.steps, run.tracker.log(0, baseline))
+
+    with counting("Training", start, config.steps) as steps:
+        for step in steps:
+            run.stop.check()
+            set_seed(derive_seed(config.seed, "step", step, ranks.rank()) % 2**32)
+            began = time.perf_counter()
+            with _saving_on_error(run):
+                rollouts = run.source.take(step)
+                sampled = time.perf_counter()
+                updates, metrics = plan_updates(rollouts.groups, config, run.objective, run.policy.device)
+                last_useful_step = step if updates else last_useful_step
+                _check_not_starved(empty_steps=step - last_useful_step)
+                _keep_rollouts(run, rollouts, step)
+
+            metrics += rollouts.metrics + learner.learn(updates, step)
+            metrics += Metrics.max("time/rollouts", sampled - began)
+            metrics += Metrics.max("time/step", time.perf_counter() - began)
+            position = run.progress.position + config.rollout.groups
+            run.progress = replace(run.progress, step=step + 1, position=position)
+
+            with _saving_on_error(run):
+                try:
+                    metrics += run.source.evaluate(step + 1)
+                finally:
+                    say_step(step + 1, config.steps, run.tracker.log(step + 1, metrics))
+            if (step + 1) % config.checkpoint.every == 0:
+                run.checkpoints.save(run.policy, run.progress)
 
 
 @contextmanager
 def _set_up(config: Config) -> Iterator[_Run]:
     """Whatever is wrong with the settings, the model or the data is raised here, before any weight changes."""
-    objective = build_objective(config)
+    given, objective, stop = config, build_objective(config), StopRequest()
+    preflight(config, objective.recipe)
     with accelerated(config) as accelerator, claim_folder(config) as folder:
         checkpoints = Checkpoints(folder, config.checkpoint.keep)
         checkpoint, start = ranks.on_every_rank(checkpoints.latest)
@@ -115,13 +122,15 @@ def _set_up(config: Config) -> Iterator[_Run]:
             config = quickstart.prepare(config, folder, reuse=checkpoint is not None)
         set_seed(derive_seed(config.seed, "weights") % 2**32)
         policy = Policy(config, accelerator, checkpoint, with_reference=objective.recipe.needs_ref_logprobs)
-        kind = RecordedSource if config.data.rollouts else OnlineSource
-        with (
-            closing(kind(config, policy, folder, start.step, start.position)) as source,
-            closing(Tracker(config, accelerator, folder, start, policy.tokenizer)) as tracker,
-        ):
+        source: Source
+        if config.data.rollouts:
+            source = RecordedSource(config, policy, folder, start.step, start.position)
+        else:
+            source = OnlineSource(config, policy, folder, start.step, start.position, stop)
+        with closing(source), closing(Tracker(config, accelerator, folder, start, policy.tokenizer)) as tracker:
+            keep_config(given, folder)  # Only now, so that a resume with a mistake in it leaves the file as it was.
             progress = replace(start, wandb_id=tracker.wandb_id)
-            yield _Run(config, folder, objective, policy, source, tracker, checkpoints, progress)
+            yield _Run(config, folder, objective, policy, source, tracker, checkpoints, progress, stop)
 
 
 @contextmanager

@@ -20,7 +20,7 @@ def own_share(count: int) -> range:
     return range(rank(), count, world_size())
 
 
-def raise_together(message: str | None) -> None:
+def _raise_together(message: str | None) -> None:
     """If any rank has a message, all of them raise it, so that none is left waiting in a collective."""
     for shared in gather_json(message):
         if shared is not None:
@@ -32,9 +32,9 @@ def on_every_rank(action: Callable[[], T]) -> T:
     try:
         result = action()
     except ReplayError as error:
-        raise_together(str(error))
+        _raise_together(str(error))
         raise
-    raise_together(None)
+    _raise_together(None)
     return result
 
 

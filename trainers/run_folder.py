@@ -35,6 +35,12 @@ def claim_folder(config: Config) -> Iterator[Path]:
         yield Path(ranks.on_main_rank(lambda: str(_claim(config, held))))
 
 
+def keep_config(config: Config, folder: Path) -> None:
+    """A collective. The file to resume from."""
+    settled = config.model_copy(update={"output_dir": folder, "resume": False})
+    ranks.on_main_rank(lambda: write_atomically(folder / _CONFIG_FILE, dump_config(settled)))
+
+
 def keep_samples(experiences: Sequence[Experience], folder: Path) -> None:
     """A collective. One file for each rank, in a folder that `replay.load` opens as a whole."""
 
@@ -67,11 +73,14 @@ def _claim(config: Config, held: ExitStack) -> Path:
         raise ReplayError(f"Cannot write to the output folder: {error}. Choose another output_dir.") from None
     # A run that failed before its first step has left nothing to protect.
     if _has_progress(folder):
+        if (folder / "model").exists() and not any(folder.glob("checkpoints/step-*")):
+            raise ReplayError(
+                f"{folder} holds a model and no checkpoint to resume from, and a new run would replace that model. "
+                "Choose another output_dir."
+            )
         if not config.resume:
             raise ReplayError(f"{folder} holds a run. Continue it with resume=true, or choose another output_dir.")
         _check_same_run(config, folder)
-    settled = config.model_copy(update={"output_dir": folder, "resume": False})
-    write_atomically(folder / _CONFIG_FILE, dump_config(settled))
     return folder
 
 

@@ -1,15 +1,32 @@
-"""Turn SIGTERM and Ctrl-C into a request to stop after the step under way."""
+"""Turn SIGTERM and Ctrl-C into a stop at the next point where the weights are those of a whole step.
+
+A launcher kills its processes seconds after it passes a signal on, and a step can take minutes. So a step that has
+changed no weight yet is given up. A resumed run takes it again, from the same seeds.
+"""
 
 import os
 import signal
 import threading
 import time
-from typing import Any, Self
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Self, TypeVar, cast
 
 from replay.metrics.collective import gather_json
+from trainers import ranks
+
+T = TypeVar("T")
 
 # A launcher forwards the signal that its whole process group has just had.
 _ECHO_SECONDS = 1.0
+
+
+class Stopped(Exception):
+    """Raised on all ranks together, after a signal to any."""
+
+
+class _Interrupt(BaseException):
+    """Not an `Exception`, which would count as the failure of whatever reward or environment was running."""
 
 
 class StopRequest:
@@ -18,11 +35,33 @@ class StopRequest:
     def __init__(self) -> None:
         self._signal = 0
         self._received_at = 0.0
+        self._may_interrupt = False
         self._previous: dict[int, Any] = {}
 
     def agreed(self) -> int:
         """The signal that any rank has had, or 0. A collective."""
         return max(gather_json(self._signal))
+
+    def check(self) -> None:
+        """A collective. Raises `Stopped` if any rank has had a signal."""
+        if self.agreed():
+            raise Stopped
+
+    def interruptibly(self, action: Callable[[], T]) -> T:
+        """`ranks.on_every_rank`, for an action that leaves the policy alone and so may be cut short anywhere."""
+
+        def attempt() -> T | None:
+            with suppress(_Interrupt):
+                try:
+                    self._may_interrupt = True
+                    return None if self._signal else action()
+                finally:
+                    self._may_interrupt = False
+            return None
+
+        result = ranks.on_every_rank(attempt)
+        self.check()
+        return cast(T, result)
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
@@ -37,6 +76,9 @@ class StopRequest:
         if not self._signal:
             self._signal, self._received_at = number, time.monotonic()
             # print is not safe inside a handler.
-            os.write(2, b"\nStopping after this step, with a checkpoint. Ctrl-C again leaves without one.\n")
+            os.write(2, b"\nStopping, with a checkpoint. Ctrl-C again leaves without one.\n")
+            if self._may_interrupt:
+                self._may_interrupt = False
+                raise _Interrupt
         elif number == signal.SIGINT and time.monotonic() - self._received_at > _ECHO_SECONDS:
             raise KeyboardInterrupt

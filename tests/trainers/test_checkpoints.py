@@ -1,6 +1,7 @@
 import fcntl
 import json
 import os
+import shutil
 import signal
 import sys
 import tarfile
@@ -63,18 +64,47 @@ def test_a_crash_in_the_middle_of_a_save_costs_only_the_steps_since_the_last(sho
 
 
 def signals_in_second_step(completion_ids, trainer_state):
-    if trainer_state.global_step == 1:
-        signal.raise_signal(int(os.environ["SIGNAL_TO_RAISE"]))
+    if trainer_state.global_step == 1 and (number := os.environ.pop("SIGNAL_TO_RAISE", None)):
+        signal.raise_signal(int(number))
+        pytest.fail("the reward was not cut short")
     return mean_id(completion_ids)
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_saves_and_leaves(shop, tmp_path, monkeypatch, number):
+def test_a_signal_gives_up_the_step_that_is_sampling_and_a_resume_takes_it_again(shop, tmp_path, monkeypatch, number):
     monkeypatch.setenv("SIGNAL_TO_RAISE", str(int(number)))
-    handler = signal.getsignal(number)
-    result = run(tmp_path, *shop.online, f"reward.functions=[{__name__}:signals_in_second_step]")
-    assert (result.step, result.signal) == (2, number) and signal.getsignal(number) is handler
-    assert read_progress(tmp_path / "checkpoints/step-000002") == Progress(step=2, position=6)
+    handler, settings = signal.getsignal(number), (*shop.online, "steps=2")
+    result = run(tmp_path / "run", *settings, f"reward.functions=[{__name__}:signals_in_second_step]")
+    assert (result.step, result.signal) == (1, number) and signal.getsignal(number) is handler
+    assert read_progress(tmp_path / "run/checkpoints/step-000001") == Progress(step=1, position=3)
+    run(tmp_path / "run", *settings, "resume=true")
+    run(tmp_path / "straight", *settings)
+    assert_same_weights(tmp_path / "run", tmp_path / "straight")
+
+
+@pytest.mark.parametrize(("during", "saved_step"), [("backward", 0), ("apply_gradient", 1)])
+def test_a_signal_never_saves_half_a_step(shop, tmp_path, monkeypatch, during, saved_step):
+    settings = (*shop.recorded, "steps=2", "batch={epochs: 2, micro_tokens: 1}")
+    original = getattr(policy.Policy, during)
+    with monkeypatch.context() as patch:
+        patch.setattr(policy.Policy, during, lambda *given: signal.raise_signal(signal.SIGTERM) or original(*given))
+        assert run(tmp_path / "run", *settings).step == saved_step
+    run(tmp_path / "run", *settings, "resume=true")
+    run(tmp_path / "straight", *settings)
+    assert_same_weights(tmp_path / "run", tmp_path / "straight")
+
+
+def test_a_resume_that_cannot_work_changes_nothing(shop, tmp_path):
+    run(tmp_path, *shop.online, "steps=1")
+    before = snapshot(tmp_path)
+    with pytest.raises(ReplayError, match="no column 'typo'"):
+        run(tmp_path, *shop.online, "resume=true", "data.prompt_column=typo")
+    assert snapshot(tmp_path) == before
+    shutil.rmtree(tmp_path / "checkpoints")
+    before = snapshot(tmp_path)
+    with pytest.raises(ReplayError, match="no checkpoint to resume from"):
+        run(tmp_path, *shop.online, "resume=true", "steps=2")
+    assert snapshot(tmp_path) == before
 
 
 def snapshot(folder):

@@ -116,6 +116,26 @@ def test_sigterm_saves_and_sets_the_exit_status(shop, tmp_path):
     assert (tmp_path / f"checkpoints/step-{len(rows(tmp_path)):06d}").exists()
 
 
+SLOW_REWARD = """
+import pathlib, time
+def reward(completion_ids, trainer_state):
+    if trainer_state.global_step == 2:
+        pathlib.Path(__file__).with_name("stalled").touch()
+        time.sleep(600)
+    return [sum(ids) for ids in completion_ids]
+"""
+
+
+@pytest.mark.slow
+def test_ctrl_c_in_a_long_step_saves_before_the_launcher_kills(shop, tmp_path):
+    (tmp_path / "slow.py").write_text(SLOW_REWARD)
+    settings = (f"reward.functions=[{tmp_path}/slow.py:reward]", "wandb.mode=offline", f"output_dir={tmp_path / 'run'}")
+    with subprocess.Popen([*LAUNCH, "train.py", *shop.online, *settings], cwd=ROOT, start_new_session=True) as process:
+        wait_for(tmp_path / "stalled", process)
+        os.killpg(process.pid, signal.SIGINT)
+    assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["step-000002"]
+
+
 @pytest.mark.real_model
 def test_granite_learns_to_prefer_its_rewarded_completions(tmp_path):
     from transformers import AutoModelForCausalLM, AutoTokenizer

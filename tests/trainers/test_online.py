@@ -1,5 +1,7 @@
 """Runs that sample: from the embedded sampler, and from stand-ins for the servers."""
 
+import signal
+import threading
 from dataclasses import replace
 
 import pytest
@@ -135,3 +137,20 @@ def test_a_failed_check_names_the_cause(shop, tmp_path):
     mislabelled = [replace(experience, sampling=replay.Sampling(0.8)) for experience in hotter]
     with pytest.raises(ReplayError, match=r"(?s)check\.max_gap.*\ntemperature"):
         run(tmp_path / "run", *shop.with_rollouts(tmp_path / "r.parquet", mislabelled))
+
+
+@pytest.mark.parametrize("staleness", [0, 1])
+def test_a_signal_does_not_wait_for_a_server_that_hangs(shop, tmp_path, staleness):
+    def hang_on_new_weights():
+        if server.version == "1":
+            server.faults.append("hang")
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGTERM)
+
+    settings = ("check.samples=0", "rollout.groups=1", "sampler.server.concurrency=1", "sampler.server.timeout=20")
+    with FakeVllm(shop.model) as server:
+        server.before_generate = hang_on_new_weights
+        result = run(tmp_path, *served(shop, server), *settings, f"sampler.max_staleness={staleness}")
+        assert [path for path, _ in server.calls][-2:] == ["/resume", server.generate_path], "nothing was sent again"
+    # Sampling ahead, the second step's rollouts are there already, and the step may end before the signal comes.
+    assert result.signal == signal.SIGTERM and 1 <= result.step <= 1 + staleness
+    assert (tmp_path / f"checkpoints/step-{result.step:06d}").exists()

@@ -44,8 +44,8 @@ def nan_on_rank_1(tokens):
     return tokens.logprobs * (math.nan if rank() else 1)
 
 
-def signal_on_rank_1(completion_ids):
-    if rank():
+def signal_on_rank_1(completion_ids, trainer_state):
+    if rank() and trainer_state.global_step == 1:
         signal.raise_signal(signal.SIGTERM)
     return mean_id(completion_ids)
 
@@ -77,6 +77,7 @@ def scenarios(shop, folder):
         "fsdp_check": (*shop.online, "check={samples: 1, max_gap: 1e-12}"),
         "nan": (*shop.recorded, "steps=1", f"loss.objective={__name__}:nan_on_rank_1"),
         "signal": (*shop.online, f"reward.functions=[{__name__}:signal_on_rank_1]"),
+        "error_ahead": (*shop.online, f"reward.functions=[{__name__}:wrong_on_rank_1]", "sampler.max_staleness=2"),
         "error": (*shop.online, f"reward.functions=[{__name__}:wrong_on_rank_1]"),
     }
 
@@ -98,7 +99,8 @@ def launched(shop, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     plans = scenarios(shop, folder)
     outcomes = run_ranks(run_all, folder, plans)
-    assert [name for name in plans if isinstance(outcomes[0][name], str)] == ["fsdp_check", "error"], outcomes[0]
+    failed = [name for name in plans if isinstance(outcomes[0][name], str)]
+    assert failed == ["fsdp_check", "error_ahead", "error"], outcomes[0]
     return folder, plans, outcomes
 
 
@@ -133,4 +135,4 @@ def test_one_ranks_signal_or_error_stops_all(launched):
     for outcomes in launched[2]:
         assert (outcomes["signal"].step, outcomes["signal"].signal) == (1, signal.SIGTERM)
         assert "disagree at policy version 0" in outcomes["fsdp_check"]
-        assert "returned 0 rewards" in outcomes["error"]
+        assert "returned 0 rewards" in outcomes["error"] and "returned 0 rewards" in outcomes["error_ahead"]

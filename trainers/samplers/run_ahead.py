@@ -1,8 +1,9 @@
 """Overlap sampling with training, under a bound on staleness."""
 
+import operator
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 Rollouts = TypeVar("Rollouts")
 
@@ -21,11 +22,20 @@ class RunAhead(Generic[Rollouts]):
         produce: samples this rank's rollouts for a step. Called in step order; it must run no collective.
         push: sends the policy to the sampler under the given version. Called while nothing is being sampled.
         steps: the length of the run. Nothing is sampled for later steps.
+        wait: calls a function that blocks until rollouts are there. All ranks reach it together, so it is the place
+            to share an error among them.
     """
 
     def __init__(
-        self, produce: Callable[[int], Rollouts], push: Callable[[int], None], *, max_staleness: int, steps: int
+        self,
+        produce: Callable[[int], Rollouts],
+        push: Callable[[int], None],
+        *,
+        max_staleness: int,
+        steps: int,
+        wait: Callable[[Callable[[], Rollouts]], Any] = operator.call,
     ) -> None:
+        self._wait = wait
         self._produce = produce
         self._push = push
         self._max_staleness = max_staleness
@@ -38,13 +48,13 @@ class RunAhead(Generic[Rollouts]):
         """The rollouts for `step`, counted from 0. Every rank calls this when the policy is at version `step`."""
         if self._max_staleness == 0:
             self.sync(step)
-            return self._produce(step)
+            return self._wait(lambda: self._produce(step))
         if min(step + 1, self._steps - 1) not in self._scheduled:
             self.sync(step)
             for later in range(step, min(step + self._max_staleness + 1, self._steps)):
                 if later not in self._scheduled:
                     self._scheduled[later] = self._worker.submit(self._produce, later)
-        rollouts = self._scheduled[step].result()
+        rollouts = self._wait(self._scheduled[step].result)
         del self._scheduled[step]
         return rollouts
 
@@ -53,7 +63,7 @@ class RunAhead(Generic[Rollouts]):
         # Weights never change under a sample: an engine that recomputes a paused request returns the routes of the
         # new weights beside the logprobs of the old.
         for batch in self._scheduled.values():
-            batch.result()
+            self._wait(batch.result)
         if version != self._version:
             self._push(version)
             self._version = version

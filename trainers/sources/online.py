@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from replay.errors import ReplayError
+import torch
+
 from replay.metrics import Metrics
 from replay.rollouts import Experience, Sampling
 from trainers import ranks, samplers
@@ -12,6 +13,7 @@ from trainers.agreement import AgreementCheck
 from trainers.config.schema import Config
 from trainers.policy import Policy
 from trainers.samplers import Request, RunAhead, derive_seed
+from trainers.signals import StopRequest
 from trainers.sources.base import Rollouts, Source
 from trainers.sources.episodes import Player
 from trainers.sources.order import DataOrder
@@ -24,12 +26,15 @@ _Groups = dict[int, list[Experience]]
 class OnlineSource(Source):
     """Each rank samples whole groups. Seeds follow from the step and the group, not from the rank."""
 
-    def __init__(self, config: Config, policy: Policy, folder: Path, first_step: int, first_position: int) -> None:
+    def __init__(
+        self, config: Config, policy: Policy, folder: Path, first_step: int, first_position: int, stop: StopRequest
+    ) -> None:
         data, held_out, rollout = config.data, config.evaluation, config.rollout
         tokenizer = policy.require_tokenizer()
         assert data.prompts is not None
         self._config = config
         self._policy = policy
+        self._stop = stop
         self._prompts = Prompts(data.prompts, data.split, data, tokenizer)
         self._held_out = Prompts(held_out.prompts, held_out.split, data, tokenizer) if held_out.prompts else None
         columns = set(self._prompts.columns) & set((self._held_out or self._prompts).columns)
@@ -43,13 +48,15 @@ class OnlineSource(Source):
         )
         self._player = Player(config, self._sampler, tokenizer, stop_tokens, columns)
         self._ahead = RunAhead(
-            self._produce, self._push, max_staleness=config.sampler.max_staleness, steps=config.steps
+            self._produce,
+            self._push,
+            max_staleness=config.sampler.max_staleness,
+            steps=config.steps,
+            wait=stop.interruptibly,
         )
 
     def take(self, step: int) -> Rollouts:
         produced = self._ahead.take(step)
-        ranks.raise_together(str(produced) if isinstance(produced, ReplayError) else None)
-        assert isinstance(produced, Rollouts)
         return replace(produced, metrics=produced.metrics + self._check.metrics())
 
     def evaluate(self, step: int) -> Metrics:
@@ -57,7 +64,7 @@ class OnlineSource(Source):
         if prompts is None or not is_due:
             return Metrics()
         self._ahead.sync(step)
-        return ranks.on_every_rank(lambda: self._evaluate(prompts, step))
+        return self._stop.interruptibly(lambda: self._evaluate(prompts, step))
 
     def peek(self, step: int) -> list[Experience]:
         self._ahead.sync(step)
@@ -91,14 +98,13 @@ class OnlineSource(Source):
             self._sampler.take_metrics()  # A step's counts are of its own rollouts.
             return [experience for experience in drawn if experience is not None]
 
-        return ranks.on_every_rank(sample)
+        return self._stop.interruptibly(sample)
 
-    def _produce(self, step: int) -> Rollouts | ReplayError:
-        """May run on a thread, so an error is handed over for the ranks to raise together."""
-        try:
+    def _produce(self, step: int) -> Rollouts:
+        """May run on a thread, where Triton kernels and a reward's `.cuda()` would take every rank to GPU 0."""
+        device = self._policy.device
+        with torch.accelerator.device_index(None if device.type == "cpu" else device.index):
             return self._collect(step)
-        except ReplayError as error:
-            return error
 
     def _collect(self, step: int) -> Rollouts:
         rollout = self._config.rollout
