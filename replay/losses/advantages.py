@@ -1,8 +1,9 @@
 """Advantages from the rewards of several rollouts of one prompt."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,7 +16,7 @@ METHODS = ("grpo", "dr_grpo", "rloo")
 
 def group_advantages(
     rewards: Tensor | Sequence[float],
-    groups: Tensor | Sequence[int],
+    groups: Tensor | Sequence[int] | Sequence[str],
     *,
     method: Method = "grpo",
     singletons: Literal["zero", "reward"] = "zero",
@@ -26,7 +27,7 @@ def group_advantages(
 
     Args:
         rewards: [B], finite.
-        groups: [B] integer ids, in any order.
+        groups: [B] integers or strings, in any order.
         method: `grpo` is `(R - mean) / (std + 1e-6)`, with G - 1 as the variance's divisor for a group of G.
             `dr_grpo` is `R - mean`. `rloo` is R minus the mean of the others.
         singletons: A group of one has no baseline. Its advantage is `zero`, or its `reward` as in verl.
@@ -54,11 +55,15 @@ def group_advantages(
     return advantages.to(rewards.device, torch.promote_types(rewards.dtype, torch.float32))
 
 
-def _checked(rewards: Tensor | Sequence[float], groups: Tensor | Sequence[int]) -> tuple[Tensor, Tensor]:
+def _checked(rewards: Any, groups: Any) -> tuple[Tensor, Tensor]:
     try:
+        if not isinstance(groups, Tensor):
+            groups = np.unique(groups, return_inverse=True)[1].reshape(np.shape(groups))
         rewards, groups = torch.as_tensor(rewards), torch.as_tensor(groups)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise ReplayError(f"Every sample needs a number as its reward and an integer as its group: {error}") from error
+        raise ReplayError(
+            f"Every sample needs a number as its reward, and an integer or a string as its group: {error}"
+        ) from error
     if rewards.ndim != 1 or rewards.shape != groups.shape:
         raise ReplayError(f"rewards and groups must both be [B], not {list(rewards.shape)} and {list(groups.shape)}.")
     if not rewards.isfinite().all():

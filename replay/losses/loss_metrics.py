@@ -1,15 +1,13 @@
 """What each part of a recipe did. The keys are described in `replay.metrics.catalog.loss`."""
 
-import math
-
 import torch
 from torch import Tensor
 
 from replay.losses.inputs import Mismatch, Tokens
+from replay.losses.mismatch_metrics import sum_by_length
 from replay.losses.objectives import Surrogate
 from replay.losses.reductions import as_floats, dot, greatest, least, row_dot
 from replay.metrics import Metrics
-from replay.metrics.catalog.mismatch import LENGTH_STARTS
 
 
 def weight_metrics(m: Mismatch, weights: Tensor, ratio: Tensor, kept: Tensor, scratch: Tensor) -> Metrics:
@@ -20,7 +18,8 @@ def weight_metrics(m: Mismatch, weights: Tensor, ratio: Tensor, kept: Tensor, sc
     lost_share = torch.div(weights, ratio, out=scratch).nan_to_num_().neg_().add_(m.live).clamp_(min=0)
     signal = m.advantages.abs()
     discarded, lowered = row_dot(lost_share, signal).sum(), lost_share.sign_().sum()
-    by_length, lost_by_length = _by_length(m, m.lengths - row_dot(weights, kept))
+    lengths, lost = m.lengths[:, 0], (m.lengths - row_dot(weights, kept))[:, 0]
+    by_length, lost_by_length = sum_by_length(lengths, torch.stack([lengths, lost]))
     return (
         Metrics.mean("weight/mean", total, tokens)
         + Metrics.min("weight/min", least(weights, m.live, scratch))
@@ -31,12 +30,6 @@ def weight_metrics(m: Mismatch, weights: Tensor, ratio: Tensor, kept: Tensor, sc
         + Metrics.means("weight/lost_by_length_*", lost_by_length, by_length)
         + Metrics.mean("discarded/weight", discarded, m.count(signal).sum())
     )
-
-
-def _by_length(m: Mismatch, values: Tensor) -> Tensor:
-    """[2, buckets]: the tokens of the sequences in each bucket of length, and their sum of the [B, 1] `values`."""
-    shorter = torch.cat([m.lengths < start for start in (0, *LENGTH_STARTS, math.inf)], 1).to(values.dtype)
-    return (torch.stack([m.lengths, values]) * shorter.diff()).sum(1)
 
 
 def rejection_metrics(m: Mismatch, verdicts: dict[str, Tensor], kept: Tensor) -> Metrics:

@@ -91,8 +91,15 @@ def _over_sequences(m: Mismatch) -> Metrics:
 
 def _by_position(m: Mismatch) -> Metrics:
     columns = torch.stack([-m.raw_log_ratio.sum(0), m.k3.sum(0), m.live.sum(0)])
-    k1, k3, counts = torch.stack([span.sum(1) for span in columns.tensor_split(LENGTH_STARTS, 1)], 1)
+    # Slicing the columns instead would make torch.compile build one graph for each bucket that the width falls in.
+    k1, k3, counts = sum_by_length(torch.arange(columns.shape[1], device=columns.device), columns)
     return _bucket_means("position", k1, k3, counts)
+
+
+def sum_by_length(lengths: Tensor, values: Tensor) -> Tensor:
+    """[K, buckets]: each row of `values` [K, N], summed over the bucket that each of the N `lengths` falls in."""
+    shorter = torch.stack([lengths < start for start in (0, *LENGTH_STARTS, math.inf)]).to(values.dtype)
+    return (values[:, None] * shorter.diff(dim=0)).sum(2)
 
 
 def _by_staleness(m: Mismatch, tokens: Tensor) -> Metrics:

@@ -100,6 +100,9 @@ def policy_loss(
     per_token, penalty_metrics = _add_penalties(policy, recipe, t, ref_logprobs, entropy)
     lengths = row_sum(t.mask) if shrinks(recipe) else m.given
     loss = aggregate(row_sum(per_token), lengths, step, recipe.aggregation, recipe.max_length)
+    if recipe.reject:
+        # A NaN from the trainer fails every rule's comparison, so rejection would hide it. This adds 0 or NaN.
+        loss = loss + (m.logprobs.sum() + m.trainer_logprobs.sum()).clamp(0, 0)
 
     # The shares of one step add up to 1, so the key reads as that step's loss, and as a mean over several steps.
     share = correction.counts.tokens.to(loss.dtype) / step.tokens.clamp(min=1)

@@ -110,6 +110,22 @@ def test_the_recipe_knows_whether_a_zero_advantage_has_gradient(recipe):
 
 
 @every_recipe
+@pytest.mark.parametrize("mask_dtype", [torch.bool, torch.float32])
+def test_no_input_is_written_to(recipe, mask_dtype):
+    """Inputs in the dtype of the arithmetic are the ones at risk, since `to` then returns the caller's own tensor."""
+    batch = Step(dtype=torch.float32).micro_batch()
+    batch = replace(batch, mask=batch.mask.to(mask_dtype), staleness=batch.staleness.float())
+    inputs = [x for record in (batch, batch.members) for x in vars(record).values() if torch.is_tensor(x)]
+    versions = [x._version for x in inputs]
+    out = batch.loss(recipe, replay.totals([batch.counted(recipe)]))
+    out.loss.backward()
+    for result in (out.weights, out.keep, out.per_token):
+        result.zero_()
+    assert [x._version for x in inputs] == versions
+    assert out.metrics["weight/mean"] > 0
+
+
+@every_recipe
 def test_no_value_is_read_on_the_host(recipe):
     """Meta tensors have no values, so `item`, `nonzero`, boolean indexing or a branch on one would raise."""
     batch = Step(dtype=torch.float32).micro_batch().map(lambda x: x.detach().to("meta").requires_grad_(x.requires_grad))
@@ -151,6 +167,22 @@ def test_the_default_call_and_an_inline_recipe_trace_as_one_graph():
     batch = Step().micro_batch().map(torch.Tensor.detach)
     tensors = batch.logprobs, batch.sampler_logprobs, batch.advantages, batch.mask
     assert torch.compile(loss, fullgraph=True, backend="eager")(*tensors) == loss(*tensors)
+
+
+def test_one_compiled_graph_serves_every_width():
+    """Under fullgraph=True, a ninth graph is an error, and micro-batches come in all widths."""
+
+    def tensors(sequences, width):
+        logprobs, sampler_logprobs = (-torch.rand(sequences, width) for _ in range(2))
+        return logprobs, sampler_logprobs, torch.randn(sequences), torch.ones(sequences, width)
+
+    torch.compiler.reset()
+    compiled = torch.compile(replay.policy_loss, fullgraph=True, dynamic=True, backend="eager")
+    compiled(*tensors(3, 10))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for shape in ((2, 30), (5, 100), (4, 5000)):
+            given = tensors(*shape)
+            assert dict(compiled(*given).metrics) == pytest.approx(dict(replay.policy_loss(*given).metrics))
 
 
 @pytest.mark.parametrize("shape", [(0, 5), (3, 0), (0, 0)])

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 
@@ -140,6 +141,15 @@ def test_a_nan_from_the_trainer_is_not_hidden():
     assert math.isnan(out.metrics["mismatch/k3"])
 
 
+@pytest.mark.parametrize("shrink", [False, True])
+@pytest.mark.parametrize("rule", [losses.RatioBand(), losses.Veto(), losses.K3(0.1, "seq_mean")])
+def test_rejection_does_not_hide_a_nan_from_the_trainer(rule, shrink):
+    recipe, good, bad = Recipe(reject=[rule], shrink_denominator=shrink), [[-1, -1]], [[math.nan, -1]]
+    assert run(recipe, bad, good, [1])[0].loss.isnan()
+    assert run(recipe, good, good, [1], old_logprobs=bad)[0].loss.isnan()
+    assert run(recipe, bad, good, [1], [[0, 1]], old_logprobs=bad)[0].loss == -1
+
+
 def test_totals_counts_tokens_and_sequences_that_have_any():
     masks = [torch.tensor([[1, 1, 0], [0, 0, 0]]), torch.tensor([[True]])]
     for given in (masks, iter(masks), torch.tensor([[1.0, 1.0], [0.0, 1.0]])):
@@ -155,3 +165,8 @@ def test_group_advantages(method, unit):
     assert advantages[[1, 2, 3, 5]].tolist() == [0, 0, 0, 0]
     assert replay.group_advantages([5], [0], method=method, singletons="reward").tolist() == [5]
     assert replay.group_advantages([], [], method=method).shape == (0,)
+
+
+@pytest.mark.parametrize("groups", [["b", "a", "b", "a"], np.array(["b", "a", "b", "a"], dtype=object)])
+def test_groups_may_be_named_as_verl_names_them(groups):
+    assert replay.group_advantages(np.array([1, 0, 3, 8]), groups, method="dr_grpo").tolist() == [-1, -4, 1, 4]

@@ -117,5 +117,5 @@ def test_bad_totals_and_rewards():
         replay.group_advantages([1, math.nan], [0, 0])
     with pytest.raises(ReplayError, match="must both be"):
         replay.group_advantages([1, 2], [0])
-    with pytest.raises(ReplayError, match="integer as its group"):
-        replay.group_advantages([1, 2], ["a", "a"])
+    with pytest.raises(ReplayError, match="a string as its group"):
+        replay.group_advantages([1, 2], [None, None])
