@@ -15,6 +15,7 @@ import torch
 
 import replay
 from replay import losses
+from replay.metrics import describe
 
 
 def read_golden():
@@ -56,6 +57,8 @@ METRIC_NAMES = {
 }
 # verl exponentiates these without its clamp.
 UNCLAMPED = {"rollout_corr/k3_kl", "rollout_corr/ppl_ratio", "rollout_corr/training_ppl", "rollout_corr/rollout_ppl"}
+# verl takes these over all rows. We leave out the empty ones.
+OVER_ROWS = {name for name in METRIC_NAMES if "ppl" in name or "_seq" in name}
 
 
 def band(text):
@@ -239,16 +242,20 @@ def run_head(case, x):
     }
 
 
-def assert_matches(ours, theirs, case, mask):
+def assert_matches(ours, theirs, case, x):
+    mask = x.get("mask")
     for name, expected in theirs.items():
         if name == "metrics":
-            assert_metrics_match(ours[name], expected)
+            assert_metrics_match(ours[name], expected, mask)
         elif name == "per_sequence_metrics":
             lengths = mask.sum(1)
-            dropped = torch.tensor(expected["is_masked"], dtype=torch.float64) @ lengths[lengths > 0] / lengths.sum()
+            # DPPO has no side to drop a zero advantage on. IPO drops whatever the advantage.
+            judged = lengths if "ipo_threshold" in case["settings"] else lengths * (x["advantages"] != 0)
+            shares = torch.tensor(expected["is_masked"], dtype=torch.float64)
+            dropped = shares @ (judged if len(shares) == len(mask) else judged[lengths > 0]) / lengths.sum()
             assert ours["metrics"]["loss/clip_share"] == pytest.approx(dropped.item(), rel=1e-5)
         elif isinstance(expected, dict):
-            assert_matches(ours[name], expected, case, mask)
+            assert_matches(ours[name], expected, case, x)
         else:
             actual, expected = ours[name].detach().double(), torch.tensor(expected, dtype=torch.float64)
             if name in ("per_token", "centering_term", "logprobs", "entropy_support") and mask is not None:
@@ -259,10 +266,19 @@ def assert_matches(ours, theirs, case, mask):
             )
 
 
-def assert_metrics_match(ours, theirs):
+def assert_metrics_match(ours, theirs, mask):
     names = theirs.keys() & METRIC_NAMES.keys()
     for name in names - UNCLAMPED if ours["mismatch/clamped_tokens"] else names:
-        assert ours[METRIC_NAMES[name]] == pytest.approx(theirs[name], rel=1e-5, abs=1e-6), name
+        key = METRIC_NAMES[name]
+        value = with_empty_rows(key, ours[key], mask) if name in OVER_ROWS else ours[key]
+        assert value == pytest.approx(theirs[name], rel=1e-5, abs=1e-6), name
+
+
+def with_empty_rows(key, value, mask):
+    """In verl, an empty row has a log ratio of 0 and a perplexity of 1: our neutral values."""
+    entry = describe(key)
+    rows = torch.where(mask.any(1), torch.tensor(value, dtype=torch.float64), entry.neutral)
+    return {"mean": rows.mean, "min": rows.min, "max": rows.max}[entry.reduction]().item()
 
 
 @pytest.mark.parametrize("case", GOLDEN["cases"], ids=lambda case: case["id"])
@@ -277,4 +293,4 @@ def test_matches_the_peer(case):
         run = run_advantages
     else:
         run = run_head if "hidden" in x else run_loss
-    assert_matches(run(case, x), case["outputs"], case, x.get("mask"))
+    assert_matches(run(case, x), case["outputs"], case, x)
