@@ -56,4 +56,6 @@ def main(model_name, rollouts_path, samples_per_step=16):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:3])
+    if len(sys.argv) != 3:
+        sys.exit(__doc__)
+    main(*sys.argv[1:])

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import wandb
 from datasets import Dataset
 from peft import LoraConfig
 from transformers import TrainerCallback
@@ -18,6 +19,7 @@ import replay
 from replay import ReplayError, losses
 from replay.integrations.trl import ReplayGRPOTrainer
 from tests.distributed import run_ranks
+from tests.integrations.offline_wandb import private_wandb, read_run  # noqa: F401 (a fixture)
 from tests.models import tiny_model
 from tests.rollout_factory import TRUNCATED, dense_logprobs, sample_experiences
 from trainers.quickstart.task import END, PAD, build_tokenizer
@@ -127,6 +129,8 @@ def test_a_step_equals_the_plain_step(tmp_path, recorded, recipe, config):
     assert metrics["routing/replayed_share"] == metrics["routing/token_disagreement"] == 1
     assert {key: logged(tmp_path)[0][key] for key in metrics} == pytest.approx(metrics, rel=1e-3, abs=1e-5)
     assert trainer.state.log_history[0]["mismatch/k3"] == logged(tmp_path)[0]["mismatch/k3"]
+    assert trainer.state.log_history[0]["entropy"] == pytest.approx(metrics["policy/entropy"], rel=1e-3)
+    assert "kl" not in trainer.state.log_history[0]
 
 
 def test_the_old_pass_replays_routes_and_the_reference_pass_does_not(tmp_path, recorded):
@@ -138,7 +142,7 @@ def test_the_old_pass_replays_routes_and_the_reference_pass_does_not(tmp_path, r
     assert_same_weights(trainer.model.state_dict(), weights)
     first, second = logged(tmp_path)[:2]
     assert abs(first["loss/anchor_k1"]) < 1e-6 < abs(second["loss/anchor_k1"])
-    assert first["loss/reference_kl"] > 1e-4
+    assert trainer.state.log_history[0]["kl"] == first["loss/reference_kl"] > 1e-4
 
 
 def test_trls_dict_of_lists_carries_routes_supports_and_extra_fields(tmp_path, recorded):
@@ -160,9 +164,23 @@ def test_trls_dict_of_lists_carries_routes_supports_and_extra_fields(tmp_path, r
     assert_same_weights(trainer.model.state_dict(), plain_steps(recorded)[0])
 
 
-def test_a_lost_sample_leaves_the_loss_and_its_groups_baseline(tmp_path, recorded):
-    config = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8}
-    trainer = build(tmp_path, config=config, rollout_func=serve([None, *recorded[1:]]), recipe="score_centering")
+def test_reward_functions_see_the_experiences(tmp_path, recorded):
+    def from_environment(experiences, **_):
+        return [each.reward for each in experiences]
+
+    rewarded = [replace(each, reward=3.0 * (index < 3)) for index, each in enumerate(recorded)]
+    trainer = build(tmp_path, rollout_func=serve(rewarded), reward=from_environment)
+    trainer.train()
+    assert_same_weights(trainer.model.state_dict(), plain_steps(recorded, advantages=(0, 0, 1.5, -1.5, 0, 0, 0, 0))[0])
+
+
+@pytest.mark.filterwarnings("error::replay.ReplayWarning")
+@pytest.mark.parametrize("size", [1, 4], ids=["alone", "among_others"])
+def test_a_lost_sample_leaves_the_loss_and_its_groups_baseline(tmp_path, recorded, size):
+    config = {"per_device_train_batch_size": size, "gradient_accumulation_steps": 8 // size}
+    fresh = [replace(each, weight_versions=[("0", 0, each.completion_length)]) for each in recorded[1:]]
+    recipe = losses.preset("score_centering", reject=[losses.Stale(0)])
+    trainer = build(tmp_path, config=config, rollout_func=serve([None, *fresh]), recipe=recipe)
     trainer.train()
     weights, _ = plain_steps(recorded[1:], "score_centering", advantages=(0, -0.5, 0.5, -0.5, 0.5, -0.5, 0.5))
     assert_same_weights(trainer.model.state_dict(), weights)
@@ -195,6 +213,37 @@ def test_the_embedded_sampler_follows_a_lora_policy_and_evaluation_is_kept_apart
     assert second["sampler/tokens"] == second["mismatch/tokens"]
     assert second["mismatch/staleness_max"] == 0
     assert logged(tmp_path)[-1]["eval/reward"] == 0.5
+
+
+def test_the_sampler_follows_weights_that_change_without_a_step(tmp_path):
+    model = policy()
+    with build_sampler(SamplerConfig(embedded={"precision": "fp32"}), model, stop_token_ids=[END]) as sampler:
+        trainer = build(tmp_path, model, config={"max_completion_length": 4}, sampler=sampler)
+        trainer.train()
+        trainer.train()
+        assert trainer.state.log_history[0]["mismatch/abs_log_ratio_mean"] < 1e-4
+        trainer.evaluate()
+        # As load_best_model_at_end does.
+        model.load_state_dict(policy().state_dict())
+        assert trainer.evaluate()["eval_mismatch/abs_log_ratio_mean"] < 1e-4
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("private_wandb")
+def test_wandb_gets_every_step_from_both_trl_and_the_monitor(tmp_path, recorded):
+    config = {"max_steps": 3, "learning_rate": 0.01, "report_to": "wandb", "eval_strategy": "steps", "eval_steps": 2}
+    with wandb.init(dir=tmp_path):
+        build(tmp_path, config=config, rollout_func=serve(recorded)).train()
+    wandb.teardown()
+    run = read_run(tmp_path)
+    k3 = {row["step"]: row["mismatch/k3"] for row in logged(tmp_path) if "mismatch/k3" in row}
+    assert list(k3) == [1, 2, 3]
+    assert run.column("mismatch/k3") == k3
+    assert {row["train/global_step"]: row["train/mismatch/k3"] for row in run.rows if "train/mismatch/k3" in row} == k3
+    assert run.column("eval/reward")[2] == 0.5
+    alerted = {step for step in k3 if any(f"At step {step}:" in alert.text for alert in run.alerts)}
+    assert 1 in alerted
+    assert run.column("views/worst_tokens").keys() == alerted | {3}
 
 
 def on_each_rank(rank, folder):

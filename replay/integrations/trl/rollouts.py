@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from replay.errors import ReplayError
-from replay.rollouts import Experience, Sampling
+from replay.rollouts import Experience, Sampling, WeightSpan
 
 _TRL_KEYS = ("prompt_ids", "completion_ids", "logprobs")
 _RECORDED_KEYS = ("routed_experts", "support", "sampling", "logprob_kind", "weight_versions")
@@ -31,6 +31,7 @@ class Rollouts:
     Attributes:
         experiences: Those of the last call, one per prompt.
         lost: Which of them stand in for a sample that the source did not deliver.
+        must_push: The policy may have changed without a step, so the sampler's version proves nothing.
     """
 
     def __init__(self, rollout_func: Callable[..., Any] | None, sampler: Any) -> None:
@@ -41,6 +42,7 @@ class Rollouts:
         self.sampler = sampler
         self.experiences: list[Experience] = []
         self.lost: list[bool] = []
+        self.must_push = True
         self._rollout_func = rollout_func
 
     def __call__(self, prompts: list[Any], trainer: Any) -> dict[str, Any]:
@@ -50,10 +52,11 @@ class Rollouts:
             extra = {key: value for key, value in results.items() if key not in _RECORDED_KEYS}
             results = _from_columns(results, len(prompts), trainer.args)
         _check_results(results, len(prompts))
-        filler = _filler(trainer.eos_token_ids[0])
+        filler = _filler(trainer.eos_token_ids[0], trainer.state.global_step)
         self.experiences = [each if each is not None and each.completion_length else filler for each in results]
         self.lost = [each is filler for each in self.experiences]
         return extra | {
+            "experiences": self.experiences,
             "prompt_ids": [each.tokens[: each.prompt_length].tolist() for each in self.experiences],
             "completion_ids": [each.tokens[each.prompt_length :].tolist() for each in self.experiences],
             "logprobs": [each.logprobs.tolist() for each in self.experiences],
@@ -67,8 +70,9 @@ class Rollouts:
         prompt_ids, images, _ = trainer._tokenize_prompts(prompts)
         if images is not None:
             raise ReplayError("Samplers take text only. For images, return experiences from a rollout_func.")
-        if self.sampler.version != step:
+        if self.must_push or self.sampler.version != step:
             self.sampler.push(trainer.model, step)
+            self.must_push = False
         # Seeds that depend on nothing but the place in the run give a resumed run the same samples.
         place = args.seed, trainer._step, trainer.model.training, trainer.accelerator.process_index
         settings = {"sampling": _sampling(args), "max_new_tokens": args.max_completion_length}
@@ -87,7 +91,7 @@ def _seed(*parts: int) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())
 
 
-def _filler(token: int) -> Experience:
+def _filler(token: int, step: int) -> Experience:
     """Keeps TRL's groups whole. It carries no loss."""
     return Experience(
         tokens=torch.tensor([token, token]),
@@ -95,6 +99,7 @@ def _filler(token: int) -> Experience:
         logprobs=torch.zeros(1),
         action_mask=torch.tensor([False]),
         sampling=Sampling(1.0),
+        weight_versions=(WeightSpan(str(step), 0, 1),),
     )
 
 

@@ -21,6 +21,14 @@ from replay.rollouts import Batch, collate
 from replay.scoring import Scores, score
 
 _SCORE_OPTIONS = ("routes", "support", "layout", "rebuild_support")
+# What TRL's own loss logs, so that existing dashboards keep these curves.
+_TRL_NAMES = {
+    "entropy": "policy/entropy",
+    "kl": "loss/reference_kl",
+    "clip_ratio/region_mean": "loss/clip_share",
+    "clip_ratio/high_mean": "loss/clip_positive_share",
+    "clip_ratio/low_mean": "loss/clip_negative_share",
+}
 
 
 @dataclass
@@ -73,6 +81,16 @@ class ReplayGRPOTrainer(GRPOTrainer):
         self._step_inputs: list[Any] = []
         self._prepared: deque[_MicroBatch] = deque()
         self._old_pass_is_next = False
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        """A second run counts its steps from 0 again, on other weights."""
+        self._rollouts.must_push = True
+        return super().train(*args, **kwargs)
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        """Outside `train`, weights change with no step: by `load_best_model_at_end`, or by the user's hand."""
+        self._rollouts.must_push |= not self.is_in_train
+        return super().evaluate(*args, **kwargs)
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         """Called once per optimiser step, with all of its micro-batches."""
@@ -165,11 +183,13 @@ class ReplayGRPOTrainer(GRPOTrainer):
         return out.loss + self.router_aux_loss_coef * balance.mean() / micro_batches
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        """TRL's loggers get the keys that have a healthy range. The monitor gets all of training's."""
+        """TRL's loggers get their usual keys and those with a healthy range. The monitor gets all of training's."""
         mode = self._mode()
         reduced, self._unlogged[mode] = self._unlogged[mode].reduce(), Metrics()
         prefix = "eval_" if mode == "eval" else ""
-        logs.update({prefix + key: value for key, value in reduced.items() if _has_healthy_range(key)})
+        shown = {key: key for key in reduced if _has_healthy_range(key)}
+        shown |= {theirs: ours for theirs, ours in _TRL_NAMES.items() if theirs != "kl" or self.args.beta}
+        logs.update({prefix + name: reduced[key] for name, key in shown.items() if key in reduced})
         self._to_monitor.reduced = reduced if mode == "train" else Reduced()
         super().log(logs, start_time)
 
