@@ -11,6 +11,7 @@ from torch import Tensor
 from replay.errors import ReplayError, warn_once
 from replay.rollouts.advice import how_to_get
 from replay.rollouts.experience import Experience
+from replay.rollouts.groups import group_of
 from replay.rollouts.routes import NOT_RECORDED
 from replay.rollouts.values import brief, located
 from replay.transfer import to_device
@@ -142,14 +143,8 @@ def collate(experiences: Iterable[Experience]) -> Batch:
 
 
 def _group_ids(experiences: Sequence[Experience]) -> Tensor:
-    ids: dict[str | int | bytes, int] = {}
-    labels = (
-        experience.tokens[: experience.prompt_length].numpy().tobytes()
-        if experience.group is None
-        else experience.group
-        for experience in experiences
-    )
-    return torch.tensor([ids.setdefault(label, len(ids)) for label in labels])
+    ids: dict[str | int, int] = {}
+    return torch.tensor([ids.setdefault(group_of(experience), len(ids)) for experience in experiences])
 
 
 def _route_shape(experiences: Sequence[Experience]) -> tuple[int, ...] | None:

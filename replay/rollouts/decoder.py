@@ -1,11 +1,9 @@
 """From an engine's response, whatever its form, to experiences."""
 
-import hashlib
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import nullcontext
+from copy import copy
 from typing import Any, Literal
-
-import numpy as np
 
 from replay.errors import ReplayError, warn_once
 from replay.rollouts.advice import how_to_get
@@ -17,6 +15,7 @@ from replay.rollouts.formats.routes import ModelShape
 from replay.rollouts.formats.sample import CUT_OFF, UNFINISHED, Sample
 from replay.rollouts.formats.streams import Assembler
 from replay.rollouts.formats.text import Text, collector_paused, parse_text
+from replay.rollouts.groups import label_siblings
 from replay.rollouts.sampling import Sampling
 from replay.rollouts.values import brief, first, get, located, untrusted
 
@@ -65,14 +64,22 @@ class Decoder:
         for record in self._require:
             check_choice(record, Record, "Each entry of require")
         self._model, self._sampling, self._logprob_kind = ModelShape.of(config), sampling, logprob_kind
-        self._first_seen: dict[tuple[str, str, bool], str] = {}
+        self._first_seen: dict[tuple[str | None, str, bool], str] = {}
 
     def decode(self, response: Any, request: Any, origin: str | None = None) -> list[Experience]:
-        # A live stream can take minutes, which is too long to go without the garbage collector.
-        with collector_paused() if isinstance(response, Text) else nullcontext():
-            return self.decode_assembled(_assemble(response, origin), request, origin)
+        pairs = [(response, request)]
+        if isinstance(response, list | tuple) and isinstance(request, list | tuple) and len(response) == len(request):
+            pairs = list(zip(response, request, strict=True)) or pairs
+        experiences: list[Experience] = []
+        for each, its_request in pairs:
+            # A live stream can take minutes, which is too long to go without the garbage collector.
+            with collector_paused() if isinstance(each, Text) else nullcontext():
+                experiences += self.decode_assembled(_assemble(each, origin), its_request, origin, len(experiences))
+        return experiences
 
-    def decode_assembled(self, assembler: Assembler, request: Any, origin: str | None = None) -> list[Experience]:
+    def decode_assembled(
+        self, assembler: Assembler, request: Any, origin: str | None = None, before: int = 0
+    ) -> list[Experience]:
         responses = [response for response in assembler.responses if _parts(response)]
         with located(origin), untrusted("The request"):
             requests = request if isinstance(request, list | tuple) else [request] * len(responses)
@@ -81,7 +88,7 @@ class Decoder:
             bodies = [Request.read(each) for each in requests]
         experiences: list[Experience] = []
         for response, body in zip(responses, bodies, strict=True):
-            experiences += self._decode_response(response, body, origin, len(experiences), assembler.done)
+            experiences += self._decode_response(response, body, origin, before + len(experiences), assembler.done)
         return experiences
 
     def fill_in(self, experience: Experience) -> Experience:
@@ -105,6 +112,9 @@ class Decoder:
     def _decode_response(
         self, response: Any, body: Any, origin: str | None, before: int, done: bool
     ) -> list[Experience]:
+        if isinstance(response, Experience):
+            # It has the attributes of Trinity's, but read as one it would lose its support and its settings.
+            return [self.fill_in(copy(response))]
         response_id = first(get(response, "request_id"), get(response, "id"))
         source = origin or (None if response_id is None else f"response {str(response_id)[:80]}")
         experiences = []
@@ -119,7 +129,9 @@ class Decoder:
             self._check_required(experience)
             experiences.append(experience)
         if not trinity.is_trinity(response):
-            _group_by_prompt(experiences, response_id)
+            with located(source):
+                _check_stream_is_whole(response, experiences)
+            label_siblings(experiences, response_id)
         return experiences
 
     def _decode_part(self, response: Any, part: Any, body: Any, place: int, where: str) -> Experience:
@@ -127,9 +139,14 @@ class Decoder:
             experience = trinity.read_experience(part, self._model)
             kind = self._logprob_kind or settle_kind(self._sampling)
             relabel(experience, sampling=self._sampling, logprob_kind=kind)
+            if experience.action_mask.any():
+                self._first_seen.setdefault((None, "trinity", experience.routed_experts is not None), where)
             return experience
-        # Events number SGLang's samples; a plain list has only their order.
-        request = Request(body, part["index"] if "choices" in response else get(part, "index") or place)
+        if "index" in part:
+            request = Request(body, part["index"])
+        else:
+            # Only events number SGLang's samples. A plain list has their order, which holds only if it is whole.
+            request = Request(body, place, out_of=len(_parts(response)))
         sample = _read(response, part, request)
         if not sample.cut_off:
             self._first_seen.setdefault((sample.engine, sample.endpoint, sample.routes is not None), where)
@@ -147,8 +164,6 @@ class Decoder:
 
 def _assemble(response: Any, origin: str | None) -> Assembler:
     assembler = Assembler()
-    if hasattr(response, "status_code") and hasattr(response, "content"):
-        response = response.content
     if hasattr(response, "__aiter__"):
         raise ReplayError("decode cannot wait for an asynchronous stream. Wrap it in replay.Recorder and iterate that.")
     with located(origin):
@@ -161,11 +176,19 @@ def _assemble(response: Any, origin: str | None) -> Assembler:
 
 
 def _chunks(response: Any) -> Iterable[Any]:
+    if _is_http(response):
+        response = response.content
     if isinstance(response, Text):
         events = parse_text(response)
         return events[0] if len(events) == 1 and isinstance(events[0], list) else events
     is_single = isinstance(response, Mapping) or hasattr(response, "model_dump") or trinity.is_trinity(response)
-    return response if isinstance(response, Iterable) and not is_single else [response]
+    if is_single or not isinstance(response, Iterable):
+        return [response]
+    return (chunk for each in response for chunk in (_chunks(each) if _is_http(each) else [each]))
+
+
+def _is_http(response: Any) -> bool:
+    return hasattr(response, "status_code") and hasattr(response, "content")
 
 
 def _parts(response: Any) -> list[Any]:
@@ -189,17 +212,12 @@ def _report_unfinished(stream_was_done: bool) -> None:
     warn_once('Some samples have no finish reason, so they were cut off. They have finish_reason="unfinished".')
 
 
-def _group_by_prompt(experiences: list[Experience], response_id: Any) -> None:
-    """Label the samples of each prompt by their content, so that labels differ between responses and not runs."""
-    groups: dict[bytes, list[Experience]] = {}
-    for experience in experiences:
-        prompt = experience.tokens.numpy()[: experience.prompt_length].tobytes()
-        if experience.prompt_embeds is not None:
-            prompt += experience.prompt_embeds.float().numpy().tobytes()
-        groups.setdefault(prompt, []).append(experience)
-    for prompt, group in groups.items():
-        digest = hashlib.sha1(ascii(response_id).encode() + prompt, usedforsecurity=False)
-        for experience in group:
-            digest.update(np.ascontiguousarray(experience.tokens.numpy()[experience.prompt_length :]).data)
-        for experience in group:
-            relabel(experience, group=digest.hexdigest()[:16])
+def _check_stream_is_whole(response: Mapping, experiences: list[Experience]) -> None:
+    """A chunk that goes missing takes its ids and its logprobs with it, so only the engine's own count shows it."""
+    counted, held = response.get("final_token_count"), sum(each.completion_length for each in experiences)
+    finished = not any(each.finish_reason in CUT_OFF for each in experiences)
+    if finished and experiences[0].engine == "vllm" and isinstance(counted, int) and held < counted:
+        raise ReplayError(
+            f"The stream holds {held} tokens, but the engine counted {counted}. Chunks were lost, or a tool or "
+            "reasoning parser held them back: pass all of them, or sample without streaming."
+        )

@@ -10,6 +10,7 @@ import numpy as np
 
 from replay.rollouts.advice import how_to_get
 from replay.rollouts.experience import Experience
+from replay.rollouts.groups import group_of
 from replay.rollouts.routes import NOT_RECORDED
 from replay.rollouts.sampling import Sampling
 
@@ -31,8 +32,7 @@ def summarise(experiences: Iterable[Experience]) -> dict[str, Any]:
         totals.update(_totals(experience))
         for name, values in _labels(experience).items():
             counts[name].update(values)
-        prompt = experience.tokens.numpy()[: experience.prompt_length].tobytes()
-        groups.add(("prompt", hash(prompt)) if experience.group is None else experience.group)
+        groups.add(group_of(experience))
         reward_sum += experience.reward if _has_reward(experience) and experience.reward else 0.0
     return {
         "experiences": totals["experiences"],

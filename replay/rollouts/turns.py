@@ -10,6 +10,7 @@ from torch import Tensor
 from replay.errors import ReplayError, warn_once
 from replay.rollouts.advice import how_to_get
 from replay.rollouts.experience import Experience
+from replay.rollouts.groups import prompt_label
 from replay.rollouts.routes import NOT_RECORDED
 from replay.rollouts.spans import WeightSpan
 from replay.rollouts.support import Support
@@ -32,6 +33,8 @@ def join(turns: Iterable[Experience]) -> Experience:
     sampled = [turn for turn in turns if turn.completion_length] or turns
     with_media = next((turn for turn in reversed(turns) if turn.placeholders or turn.multi_modal_inputs), last)
     logprobs, action_mask = _logprobs_and_mask(turns)
+    # Media from later turns are no part of the prompt, and would tell episodes of one prompt apart.
+    own_group = prompt_label(start) if with_media.multi_modal_inputs else None
     return Experience(
         tokens=last.tokens,
         prompt_length=start.prompt_length,
@@ -44,7 +47,7 @@ def join(turns: Iterable[Experience]) -> Experience:
         logprob_kind=_shared(sampled, "logprob_kind"),
         engine=_shared(sampled, "engine"),
         reward=first(*(turn.reward for turn in reversed(turns))),
-        group=first(*(turn.group for turn in turns)),
+        group=first(*(turn.group for turn in turns), own_group),
         finish_reason="nan" if any(turn.finish_reason == "nan" for turn in turns) else last.finish_reason,
         stop_reason=last.stop_reason,
         multi_modal_inputs=with_media.multi_modal_inputs,
@@ -93,6 +96,11 @@ def _logprobs_and_mask(turns: Sequence[Experience]) -> tuple[Tensor, Tensor]:
         mask[turn.prompt_length : len(turn.tokens)] = turn.action_mask
         # The template's spans can only take loss away: a token that no turn sampled has no logprob to compare with.
         if turn.assistant_tokens_mask is not None:
+            if mask[: turn.prompt_length].any() and not turn.assistant_tokens_mask.any():
+                warn_once(
+                    "A turn's assistant_tokens_mask is all 0, so the turns before it carry no loss. A chat template "
+                    "without {% generation %} blocks gives such a mask: leave it out of the request."
+                )
             mask[: turn.prompt_length] &= turn.assistant_tokens_mask
     return logprobs[prompt_length:].clone(), mask[prompt_length:].clone()
 

@@ -193,3 +193,12 @@ def test_routes_of_another_model_are_refused():
     ]:
         with pytest.raises(ReplayError, match=message):
             decode_capture("mask/generate_min_p", config={**GRANITE_CONFIG, **change})
+
+
+def test_a_stream_that_lost_a_chunk_or_part_of_one_is_refused():
+    request, body = capture("mask/chat_stream")
+    lines = [line for line in body.splitlines() if line]
+    with pytest.raises(ReplayError, match="holds 27 tokens, but the engine counted 28"):
+        replay.decode(lines[:5] + lines[6:], request=request)
+    with pytest.raises(ReplayError, match="Broken JSON"):
+        replay.decode([*lines[:5], lines[5][:-9], *lines[6:]], request=request)

@@ -5,6 +5,7 @@ import json
 import math
 from types import SimpleNamespace
 
+import httpx
 import numpy as np
 import pytest
 import torch
@@ -342,3 +343,47 @@ def test_an_unusable_logprob_masks_its_token_and_is_counted(engine, value):
     batch = replay.collate([experience])
     assert batch.mask.tolist() == [[False, True]]
     assert batch.sampler_logprobs.isfinite().all()
+
+
+def test_lists_of_sglang_results_and_of_http_responses_pair_with_their_requests():
+    prompts = [p.PROMPT, [1, 2, 3]]
+    requests = [p.sglang_request(input_ids=prompt) for prompt in prompts]
+    http = httpx.Response(200, json=[p.sglang_item()] * 2)
+    for responses, owners in [([p.sglang_item()] * 2, [11, 1]), ([http, http], [11, 11, 1, 1])]:
+        experiences = replay.decode(responses, request=requests, config=CONFIG)
+        assert [each.tokens[0] for each in experiences] == owners
+        assert experiences[-1].origin == f"sample {len(owners) - 1}"
+    assert len(replay.decode([http, http], request=requests[0], config=CONFIG)) == 4
+
+
+def test_the_choices_of_an_sglang_chat_stream_each_have_their_own_id():
+    def chunk(index, finish_reason=None):
+        logprobs = {"content": [{"token": "x", "logprob": -1 - index}]}
+        choice = {"index": index, "delta": {}, "logprobs": logprobs, "finish_reason": finish_reason}
+        return {"id": f"rid-{index}", "choices": [{**choice, "matched_stop": None}]}
+
+    late = {"id": "rid-1", "choices": [], "sglext": {"input_ids": p.PROMPT, "output_ids": [[7, 9], [5, 6]]}}
+    experiences = replay.decode([chunk(1), chunk(0), chunk(0, "stop"), chunk(1, "stop"), late], request=CHAT_REQUEST)
+    assert [(each.tokens[3:].tolist(), each.logprobs.tolist()) for each in experiences] == [
+        ([7, 9], [-1, -1]),
+        ([5, 6], [-2, -2]),
+    ]
+
+
+def test_a_cumulative_output_may_repeat_a_choice_that_has_ended():
+    steps = [p.request_output([7], finish_reason=None, finished=False), p.request_output(finished=True)]
+    for step in steps:
+        step.outputs.append(SimpleNamespace(**{**vars(p.request_output().outputs[0]), "index": 1}))
+    assert [each.tokens[3:].tolist() for each in replay.decode(steps)] == [[7, 9], [7, 9]]
+
+
+def test_an_empty_abort_is_not_merged_into_an_earlier_response_with_its_id():
+    aborted = {"request_id": "a1", "choices": [{"token_ids": [], "finish_reason": "abort"}]}
+    experiences = replay.decode([p.vllm_response(), aborted], request=p.vllm_request())
+    assert [(each.completion_length, each.finish_reason) for each in experiences] == [(2, "length"), (0, "abort")]
+
+
+def test_an_experience_passes_through_whole():
+    given = p.experience(sampling=Sampling(0.7), finish_reason="stop")
+    p.assert_same(replay.decode([given]), [given])
+    assert (decode_one(given, logprob_kind="raw").logprob_kind, given.logprob_kind) == ("raw", None)

@@ -244,3 +244,15 @@ def test_converting_more_takes_no_more_memory(as_array, write, tmp_path, monkeyp
         peaks.append(peak_bytes(lambda reader=reader: replay.save(reader, tmp_path / "out"))[1])
     assert len(replay.load(tmp_path / "out")) == 30
     assert peaks[1] < 1.3 * peaks[0]
+
+
+def test_a_batch_saved_beside_its_request_keeps_each_prompt(write):
+    write(json.dumps(p.sglang_request(input_ids=[p.PROMPT, [1, 2, 3]])), "batch.request.json")
+    loaded = replay.load(write(json.dumps([p.sglang_item()] * 2), "batch.response.json"), config=p.CONFIG)
+    assert [each.tokens[:3].tolist() for each in loaded] == [p.PROMPT, [1, 2, 3]]
+
+
+def test_a_folder_does_not_pass_over_files_it_cannot_unpack(write):
+    write(b"\x28\xb5\x2f\xfd....", "b.jsonl.zst")
+    with pytest.raises(ReplayError, match="zstd"):
+        replay.load(write(JSONL).parent)

@@ -171,3 +171,17 @@ def test_targets_that_cannot_be_written_are_refused(tmp_path):
     with pytest.raises(ReplayError, match="Cannot write"):
         replay.save([experience()], tmp_path / "notes")
     assert (tmp_path / "notes").read_text() == "keep"
+
+
+def test_bad_rows_are_skipped_and_counted(tmp_path):
+    replay.save([experience(reward=0), experience(routed_experts=None), experience(reward=2)], tmp_path)
+    with pytest.warns(replay.ReplayWarning, match="Skipped 1 bad.*row 1.*no routes"):
+        loaded = replay.load(tmp_path, require=["routes"], skip_bad=True)
+    assert [each.reward for each in loaded] == [0, 2]
+
+
+def test_the_cache_that_datasets_leaves_in_the_folder_is_not_read(tmp_path):
+    replay.save(every_field(), tmp_path)
+    datasets.Dataset.from_file(str(tmp_path / saved.FILE_IN_FOLDER)).map(lambda _: {"reward": 1.0})
+    assert len(list(tmp_path.iterdir())) == 2
+    assert_same(replay.load(tmp_path), every_field())

@@ -302,3 +302,29 @@ def test_a_payload_that_claims_too_much_is_refused_without_the_allocation(respon
 def test_what_is_no_response_is_refused(response):
     with pytest.raises(ReplayError):
         replay.decode(response)
+
+
+def test_part_of_an_sglang_batch_is_not_given_the_first_prompt():
+    with pytest.raises(ReplayError, match="asks for 2 samples, but there are 1"):
+        decode_one(p.sglang_item(), p.sglang_request(input_ids=[[1, 2, 3], p.PROMPT]))
+
+
+def test_a_cumulative_event_out_of_order_does_not_shorten_the_sample():
+    opening, whole = p.sglang_events(incremental=False)
+    whole["meta_info"]["finish_reason"] = None
+    with pytest.raises(ReplayError, match="lost or repeated"):
+        decode_one([whole, opening], p.sglang_request())
+
+
+def test_one_trinity_experience_without_routes_is_named():
+    with pytest.raises(ReplayError, match=r"sample 1.*--enable-return-routed-experts"):
+        replay.decode([p.trinity_experience(), p.trinity_experience(routed_experts=None)])
+    assert len(replay.decode([p.trinity_experience(), p.trinity_experience(truncate_status="prompt_truncated")])) == 2
+
+
+@pytest.mark.parametrize("setting", [{"min_tokens": 4}, {"response_format": {"type": "json_object"}}, {"regex": "a+"}])
+def test_a_constraint_needs_a_mask(setting):
+    decode_one(p.vllm_response(), p.vllm_request(**setting))
+    decode_one(p.vllm_response(sampling_mask=None), p.vllm_request(min_tokens=0, response_format={"type": "text"}))
+    with pytest.warns(ReplayWarning, match=f"sets {next(iter(setting))}.*--return-sampling-mask"):
+        decode_one(p.vllm_response(sampling_mask=None), p.vllm_request(**setting))

@@ -130,3 +130,9 @@ def test_media_come_from_the_turn_that_saw_all_of_them():
     assert (len(joined.multi_modal_inputs["pixel_values"]), len(joined.prompt_embeds)) == (2, 2)
     with pytest.raises(ReplayError, match="embeddings beyond"):
         replay.join([opening, turn(HISTORY, [8], prompt_embeds=torch.ones(6, 4))])
+
+
+def test_an_assistant_mask_that_marks_nothing_is_warned_about():
+    with pytest.warns(ReplayWarning, match="all 0.*generation"):
+        joined = replay.join([OPENING, turn(HISTORY, [8], assistant_tokens_mask=[0] * 6)])
+    assert joined.action_mask.tolist() == [False] * 4 + [True]

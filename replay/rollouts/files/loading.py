@@ -1,6 +1,5 @@
 """Read rollouts from files of any supported kind."""
 
-import hashlib
 import warnings
 from bisect import bisect_right
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -14,7 +13,10 @@ from replay.rollouts.experience import Experience, LogprobKind, relabel
 from replay.rollouts.files.paths import PathLike, find_files, request_beside
 from replay.rollouts.files.records import Entry, is_stream_chunk, read_entries
 from replay.rollouts.files.saved import SavedFile, is_saved
+from replay.rollouts.formats.request import Request, media_in
 from replay.rollouts.formats.text import parse_text
+from replay.rollouts.formats.trinity import is_trinity
+from replay.rollouts.groups import prompt_label
 from replay.rollouts.sampling import Sampling
 from replay.rollouts.values import brief, first, get, located
 
@@ -119,7 +121,7 @@ class Reader:
             with _open(path) as file:
                 start = file.peek(8)[:8]
                 if is_saved(start):
-                    yield _FilledIn(path, start, decoder)
+                    yield _FilledIn(path, start, decoder, self.skipped if self._skip_bad else None)
                 else:
                     yield self._read_text(file, path, number, decoder)
             self.bytes_read = before + path.stat().st_size
@@ -130,7 +132,7 @@ class Reader:
         if request_path := request_beside(path):
             with _open(request_path) as request_file:
                 request = request_file.read()
-        for entry in read_entries(file, str(path)):
+        for entry in read_entries(file, str(path), whole=request is not None):
             self._records_read += 1
             self.bytes_read = before + file.tell()
             try:
@@ -155,36 +157,50 @@ class Reader:
     def _decode_entry(self, entry: Entry, request: Any, file_number: int, decoder: Decoder) -> list[Experience]:
         with located(entry.place):
             record = _as_record(entry.value)
-        response = record["response"]
-        experiences = decoder.decode(response, first(record.get("request"), request), entry.place)
+        response, request = record["response"], first(record.get("request"), request)
+        experiences = decoder.decode(response, request, entry.place)
         with located(entry.place):
             rewards = _rewards(record, len(experiences))
             info = {name: value for name, value in record.items() if name not in _RECORD_FIELDS}
             for experience, reward in zip(experiences, rewards, strict=True):
-                group = first(record.get("group"), self._group(experience, response, file_number))
+                group = first(record.get("group"), self._group(experience, response, request, file_number))
                 relabel(experience, reward=first(reward, experience.reward), group=group, info=experience.info | info)
         return experiences
 
-    def _group(self, experience: Experience, response: Any, file_number: int) -> str:
-        if get(response, "meta_info") is None:
-            return f"{experience.group}-{self._records_read}"
-        # SGLang answers with one object per sample, so it takes the prompt to tell which belong together.
-        prompt = experience.tokens.numpy()[: experience.prompt_length].tobytes()
-        return f"{hashlib.sha1(prompt, usedforsecurity=False).hexdigest()[:16]}-file-{file_number}"
+    def _group(self, experience: Experience, response: Any, request: Any, file_number: int) -> str | int:
+        if experience.group is not None:
+            return experience.group if is_trinity(response) else f"{experience.group}-{self._records_read}"
+        # A lone sample's siblings are in other records, so it takes the prompt to tell which belong together.
+        media = [] if isinstance(request, list) else media_in(Request.read(request))
+        return f"{prompt_label(experience, media)}-file-{file_number}"
 
 
 class _FilledIn(Sequence[Experience]):
-    """A saved file whose unknown settings are filled in from `load`'s arguments."""
+    """A saved file whose unknown settings are filled in from `load`'s arguments.
 
-    def __init__(self, path: Path, start: bytes, decoder: Decoder) -> None:
+    Given a list for the errors of `skipped` rows, it reads every row once to find them.
+    """
+
+    def __init__(self, path: Path, start: bytes, decoder: Decoder, skipped: list[str] | None) -> None:
         self._saved, self._decoder = SavedFile(path, start), decoder
-        self.bytes_per_row = path.stat().st_size // max(len(self._saved), 1)
+        self._rows: Sequence[int] = range(len(self._saved))
+        if skipped is not None:
+            self._rows = [row for row in self._rows if self._is_good(row, skipped)]
+        self.bytes_per_row = path.stat().st_size // max(len(self), 1)
 
     def __len__(self) -> int:
-        return len(self._saved)
+        return len(self._rows)
 
     def __getitem__(self, index: Any) -> Any:
-        return self._decoder.fill_in(self._saved[index])
+        return self._decoder.fill_in(self._saved[self._rows[index]])
+
+    def _is_good(self, row: int, skipped: list[str]) -> bool:
+        try:
+            self._decoder.fill_in(self._saved[row])
+        except ReplayError as error:
+            skipped.append(str(error))
+            return False
+        return True
 
 
 def _open(path: Path) -> Any:

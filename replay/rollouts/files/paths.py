@@ -10,10 +10,10 @@ from replay.errors import ReplayError
 
 PathLike = str | os.PathLike[str]
 
-_READABLE = re.compile(r"\.(arrow|parquet|(jsonl?|ndjson|sse)(\.(gz|xz|bz2))?)$", re.IGNORECASE)
+_READABLE = re.compile(r"\.(arrow|parquet|(jsonl?|ndjson|sse)(\.(gz|xz|bz2|zst))?)$", re.IGNORECASE)
 _RESPONSE = re.compile(r"\.response\.(json|sse)$")
 # Written beside the data by `datasets`.
-_METADATA = ("dataset_info.json", "dataset_dict.json", "state.json")
+_SIDE_FILE = re.compile(r"(dataset_info|dataset_dict|state)\.json|cache-[0-9a-f]{16}\w*\.arrow")
 
 
 def find_files(paths: PathLike | Iterable[PathLike]) -> list[Path]:
@@ -55,7 +55,7 @@ def _data_under(folder: Path) -> list[Path]:
 
 def _is_data(file: Path, folder: Path) -> bool:
     hidden = any(part.startswith((".", "__MACOSX")) for part in file.relative_to(folder).parts)
-    return bool(_READABLE.search(file.name)) and file.name not in _METADATA and not hidden and file.is_file()
+    return bool(_READABLE.search(file.name)) and not _SIDE_FILE.fullmatch(file.name) and not hidden and file.is_file()
 
 
 def _without_companions(files: list[Path]) -> list[Path]:

@@ -28,14 +28,17 @@ class Entry(NamedTuple):
     value: Any
 
 
-def read_entries(raw: IO[bytes], name: str) -> Iterator[Entry]:
-    """JSON Lines, a JSON array, pretty-printed values one after another, or one stream of server-sent events."""
+def read_entries(raw: IO[bytes], name: str, whole: bool = False) -> Iterator[Entry]:
+    """JSON Lines, a JSON array, pretty-printed values one after another, or one stream of server-sent events.
+
+    With `whole`, an array is one response, whose items find their prompts by their order.
+    """
     place = name
     try:
         text = _as_text(raw, name)
         head = text.read(_BLOCK).lstrip(_BLANK)
         text.seek(0)
-        if SSE_LINE.match(head[:8].encode(errors="replace")):
+        if SSE_LINE.match(head[:8].encode(errors="replace")) or (whole and head.startswith("[")):
             yield Entry(name, text.read())
             return
         for entry in _Document(text, name).entries() if _spans_lines(head) else _lines(text, name):

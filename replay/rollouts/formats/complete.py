@@ -8,7 +8,7 @@ from replay.errors import ReplayError, warn_once
 from replay.rollouts.advice import how_to_get
 from replay.rollouts.experience import Experience, LogprobKind
 from replay.rollouts.formats import members
-from replay.rollouts.formats.request import Request
+from replay.rollouts.formats.request import Request, media_in
 from replay.rollouts.formats.routes import ModelShape, read_routes
 from replay.rollouts.formats.sample import Sample
 from replay.rollouts.routes import pad_front
@@ -44,12 +44,28 @@ def complete(
         **_media(sample, request),
     }
     experience = Experience(**fields)
+    _warn_of_gaps(experience, request)
+    return experience
+
+
+def _warn_of_gaps(experience: Experience, request: Request) -> None:
     if experience.unusable_logprobs:
         warn_once(
             "Some sampled tokens have a null, NaN, infinite or -9999 logprob. They are masked out and counted in "
             "Experience.unusable_logprobs."
         )
-    return experience
+    has_mask = experience.support is not None and experience.support.replayed
+    if experience.completion_length and not has_mask and (field := request.constraint()):
+        warn_once(
+            f"A request sets {field}, which rules tokens out, but no sampling mask says which. The trainer's softmax "
+            f"will include them, which biases importance ratios. {how_to_get('support', experience.engine)}"
+        )
+    # `score` refuses placeholders without tensors, but most endpoints report none.
+    if experience.multi_modal_inputs is None and experience.placeholders is None and media_in(request.body):
+        warn_once(
+            "A request holds media, but engines send no pixels back, so the trainer would see only placeholder ids. "
+            "Add the processor's tensors to the request, as multi_modal_inputs."
+        )
 
 
 def settle_kind(sampling: Sampling | None) -> LogprobKind | None:

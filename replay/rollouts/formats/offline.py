@@ -21,6 +21,7 @@ def as_response(output: Any) -> dict[str, Any]:
     return {
         "object": "RequestOutput",
         "request_id": get(output, "request_id"),
+        "finished": get(output, "finished"),
         "prompt_token_ids": get(output, "prompt_token_ids"),
         "mm_placeholders": get(output, "multi_modal_placeholders"),
         "assistant_tokens_mask": get(output, "assistant_tokens_mask"),

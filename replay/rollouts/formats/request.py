@@ -17,17 +17,24 @@ _SETTINGS = tuple(field.name for field in fields(Sampling))
 _FROM_CHECKPOINT = ("top_k", "top_p", "min_p", "repetition_penalty")
 _PROMPT_KEYS = ("token_ids", "input_ids", "prompt_token_ids", "prompt_ids", "prompt")
 _SWITCHES = {"routes": "return_routed_experts", "support": "return_sampling_mask"}
+_CONSTRAINTS = (
+    *("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar", "structural_tag"),
+    *("json_schema", "regex", "ebnf", "allowed_token_ids", "bad_words", "min_tokens", "min_new_tokens"),
+)
+_MEDIA_KEYS = ("content_parts", "features", "image_data", "video_data", "audio_data")
 _VLLM_LOWEST_TEMPERATURE = 0.01
 
 
 class Request:
     """An HTTP body, the OpenAI SDK's keyword arguments or an engine's `SamplingParams`, seen from one sample."""
 
-    def __init__(self, body: Any, sample_index: int = 0) -> None:
-        self.body = body
+    def __init__(self, body: Any, sample_index: int = 0, out_of: int | None = None) -> None:
+        """`out_of` is the number of samples in the response, where `sample_index` is only a place among them."""
+        self.body, self._out_of = body, out_of
         params = get(body, "sampling_params")
         shared = params[0] if isinstance(params, list) and params else first(params, body)
-        self._prompt_index = sample_index // integer(get(shared, "n", 1), "The request's n", minimum=1)
+        self._n = integer(get(shared, "n", 1), "The request's n", minimum=1)
+        self._prompt_index = sample_index // self._n
         self._params = self._of_prompt(params, "sampling_params") if isinstance(params, list) else params
 
     @staticmethod
@@ -68,6 +75,12 @@ class Request:
                 'in the request that you pass to decode: {**request, "prompt_embeds": tensor}.'
             )
         return embeds
+
+    def constraint(self) -> str | None:
+        """A field that rules tokens out in a way that no `Sampling` describes."""
+        if get(self.setting("response_format"), "type", "text") != "text":
+            return "response_format"
+        return next((name for name in _CONSTRAINTS if self.setting(name)), None)
 
     def first_route_row(self, prompt_length: int) -> int | None:
         start = first(self.setting("routed_experts_prompt_start"), self._per_prompt("routed_experts_start_len"))
@@ -116,9 +129,23 @@ class Request:
         return self._of_prompt(value, name) if isinstance(value, list) else value
 
     def _of_prompt(self, values: list | tuple, name: str) -> Any:
+        if len(values) > 1 and self._out_of not in (None, len(values) * self._n):
+            raise ReplayError(
+                f"The request's {name} asks for {len(values) * self._n} samples, but there are {self._out_of}, so "
+                "their prompts are unknown. Pass the whole list of results, or each with a request of its own."
+            )
         if self._prompt_index >= len(values):
             raise ReplayError(
                 f"The sample belongs to prompt {self._prompt_index}, but the request's {name} has {len(values)} "
                 "entries. Is this the request that produced the response?"
             )
         return values[self._prompt_index]
+
+
+def media_in(body: Any) -> list[Any]:
+    """The images, clips and sounds of a request, in whatever form they were sent."""
+    messages = get(body, "messages")
+    contents = [get(message, "content") for message in messages] if isinstance(messages, list) else []
+    parts = [part for content in contents if isinstance(content, list) for part in content]
+    found = [part for part in parts if str(get(part, "type")).startswith(("image", "video", "audio", "input_audio"))]
+    return found + [value for key in _MEDIA_KEYS if (value := get(body, key)) is not None]

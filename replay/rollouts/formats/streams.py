@@ -80,12 +80,16 @@ class Assembler:
     def _add_chunk(self, chunk: Mapping) -> None:
         choices = _by_index(chunk["choices"])
         key = str(first(chunk.get("request_id"), chunk.get("id")))
+        if key not in self._open and self._joins_last_stream(choices):
+            self._open[key] = self._responses[-1]
         response = self._open.get(key)
-        if response is None or any(_restarts(response["choices"].get(index), new) for index, new in choices.items()):
+        if response is None or _is_another(response, choices):
             response = self._open[key] = {"choices": {}}
             self._responses.append(response)
         else:
             response["streamed"] = True
+            if not choices and chunk.get("usage") is not None:
+                response["final_token_count"] = get(chunk["usage"], "completion_tokens")
         for name, value in chunk.items():
             if name == "sglext":
                 _merge_extension(response, value)
@@ -97,14 +101,23 @@ class Assembler:
                 choice.clear()
             _merge_choice(choice, new)
 
+    def _joins_last_stream(self, choices: dict[int, Mapping]) -> bool:
+        """SGLang's chat and completions streams give each choice an id of its own."""
+        last = self._responses[-1] if self._responses else None
+        held = last.get("choices") if isinstance(last, dict) else None
+        from_sglang = any("matched_stop" in choice for choice in choices.values())
+        return from_sglang and held is not None and held.keys().isdisjoint(choices)
+
     def _add_item(self, event: Mapping) -> None:
         meta = as_mapping(event["meta_info"], "meta_info")
         key = str(first(event.get("index"), meta.get("id")))
         item = self._open_items.get(key)
         if item is None or _is_finished(item["meta_info"]):
-            item = self._open_items[key] = {"meta_info": {}, "index": integer(get(event, "index", 0), "index")}
+            item = self._open_items[key] = {"meta_info": {}}
             self._items.append(item)
         _merge_item(item, event, meta)
+        if "index" in item:
+            item["index"] = integer(item["index"], "index")
 
 
 def _raise_engine_error(event: Mapping) -> None:
@@ -133,15 +146,22 @@ def _is_finished(record: Mapping) -> bool:
     return sglang.read_finish(record.get("finish_reason"))[0] != UNFINISHED
 
 
-def _restarts(choice: Mapping | None, new: Mapping) -> bool:
-    """Tokens after the finish belong to another response that happens to have the same id."""
-    return choice is not None and _is_finished(choice) and any(new.get(key) for key in (*_CHOICE_DELTAS, "logprobs"))
+def _is_another(response: Mapping, choices: dict[int, Mapping]) -> bool:
+    """Tokens or another ending after a choice has ended belong to another response that has the same id."""
+    if response.get("finished") is False:
+        return False  # An engine's output may repeat the choices that have ended while the others go on.
+    ended = [(held, new) for index, new in choices.items() if _is_finished(held := response["choices"].get(index, {}))]
+    return any(
+        any(new.get(key) for key in (*_CHOICE_DELTAS, "logprobs", "message"))
+        or (_is_finished(new) and "delta" not in new and new["finish_reason"] != held["finish_reason"])
+        for held, new in ended
+    )
 
 
 def _repeats(choice: Mapping, new: Mapping) -> bool:
     """vLLM's asynchronous engine yields everything so far unless it was asked for deltas, and does not say which."""
     old_ids, new_ids = choice.get("token_ids", []), new["token_ids"]
-    grew = len(new_ids) > len(old_ids) or new["finish_reason"] == "abort"
+    grew = len(new_ids) > len(old_ids) or new["finish_reason"] == "abort" or _is_finished(choice)
     first_maps = [get(record.get("logprobs"), "maps", [])[:1] for record in (choice, new)]
     return bool(grew and new_ids[: len(old_ids)] == old_ids and first_maps[0] == first_maps[1])
 
@@ -177,8 +197,8 @@ def _merge_item(item: dict, event: Mapping, meta: Mapping) -> None:
     total = integer(get(meta, "completion_tokens", arrived), "completion_tokens")
     aborted = sglang.read_finish(meta.get("finish_reason"))[0] == "abort"
     # An abort's closing event may repeat the last id, or have lost the tokens.
-    nothing_new = (had > 0 and total == had) or (aborted and not arrived)
-    if not nothing_new and total not in (arrived, had + arrived):
+    nothing_new = (had > 0 and total == had) or (aborted and (not arrived or total < had))
+    if not nothing_new and (total < had or total not in (arrived, had + arrived)):
         raise ReplayError(
             f"An event brings {arrived} tokens after {had}, but completion_tokens is {total}. "
             "Events of the stream were lost or repeated: pass all of them, in order."

@@ -16,6 +16,8 @@ Text = str | bytes | bytearray | memoryview
 DONE = object()
 SSE_LINE = re.compile(rb"(data|event|id|retry|):")
 
+# Inside a JSON string the quote would be escaped, so this begins an event however the stream was cut.
+_NEW_EVENT = re.compile(rb'data: ?\{"\w')
 _ROUTES = re.compile(rb'"routed_experts"\s*:\s*(?:\{\s*"data"\s*:\s*)?"')
 _CUT_ABOVE = 2**16
 _CUT_MARK = secrets.token_hex(8)
@@ -58,7 +60,9 @@ class EventParser:
 
     def feed(self, piece: Text) -> Iterator[Any]:
         data = _encode(piece) if isinstance(piece, str) else bytes(piece)
-        if self._pending and (SSE_LINE.match(data) or data.startswith(b"{")):
+        if self._pending and _NEW_EVENT.match(data):
+            yield from self._flush()
+        elif self._pending and (SSE_LINE.match(data) or data.startswith(b"{")):
             yield from self._flush_if_whole()
         for line in data.splitlines(keepends=True):
             self._pending.append(line)
