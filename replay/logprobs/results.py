@@ -17,6 +17,7 @@ class Members:
         is_sampled: Whether it is the sampled token. A head may have no such member.
         replayed: Whether its row's softmax ran over the members alone, as opposed to a head's.
         has_sampler_logprobs: Whether every member has a sampler logprob. Reading it does not wait for the device.
+        shape: The `[B, C]` that `rows` index, where `score` made them. `policy_loss` refuses tensors of another.
     """
 
     rows: Tensor
@@ -26,6 +27,7 @@ class Members:
     is_sampled: Tensor
     replayed: Tensor
     has_sampler_logprobs: bool
+    shape: tuple[int, ...] | None = None
 
 
 @dataclass(frozen=True)

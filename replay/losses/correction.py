@@ -82,7 +82,7 @@ def checked_mismatch(
     if totals is not None and totals.weight_sum is None and recipe.needs_prepass:
         setting = "normalize=True" if normalizes(recipe) else "shrink_denominator=True"
         raise ReplayError(
-            f"{setting} depends on the ratios of the whole step, and totals(masks) has seen only masks. Pass "
+            f"{setting} depends on the ratios of the whole step, and totals has not seen this recipe's. Pass "
             "totals([replay.losses.correct(..., recipe=recipe) for each micro-batch]), or turn the setting off."
         )
     return compare(logprobs, sampler_logprobs, advantages, mask, old_logprobs, staleness)
@@ -103,7 +103,9 @@ def apply_rules(recipe: Recipe, m: Mismatch, totals: Totals | None) -> Correctio
     metrics += rejection_metrics(m, verdicts, kept)
 
     tokens, sequences = count(m.count(kept) if shrinks(recipe) else m.given)
-    if weight_level(recipe) == "token":
+    if not recipe.needs_prepass:  # so that these counts cannot pass for the pre-pass of a recipe that needs one
+        counts = Totals(tokens, sequences)
+    elif weight_level(recipe) == "token":
         counts = Totals(tokens, sequences, 1, weights.sum(), m.lengths.sum())
     else:
         counts = Totals(tokens, sequences, 1, m.sequence_mean(weights).sum(), (m.lengths > 0).sum())

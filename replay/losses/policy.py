@@ -84,6 +84,7 @@ def policy_loss(
     """
     recipe = as_recipe(recipe)
     m = checked_mismatch(recipe, logprobs, sampler_logprobs, advantages, mask, old_logprobs, staleness, totals)
+    _check_members(members, logprobs)
     _check_anchor(recipe, old_logprobs, members)
     _check_penalty_inputs(recipe, logprobs, ref_logprobs, entropy)
     correction = apply_rules(recipe, m, totals)
@@ -142,6 +143,18 @@ def _add_penalties(
     return loss, metrics
 
 
+def _check_members(members: "Members | None", logprobs: Tensor) -> None:
+    if members is None:
+        return
+    if not hasattr(members, "has_sampler_logprobs"):
+        raise ReplayError(f"members must be what score returns as .members, but is a {type(members).__name__}.")
+    if members.shape is not None and members.shape != tuple(logprobs.shape):
+        raise ReplayError(
+            f"members belong to scores of shape {list(members.shape)}, but logprobs has shape {list(logprobs.shape)}. "
+            "Take both from the same score call, and slice or pad the batch rather than its scores."
+        )
+
+
 def _check_anchor(recipe: Recipe, old_logprobs: Tensor | None, members: "Members | None") -> None:
     if recipe.needs_old_logprobs and old_logprobs is None:
         raise ReplayError(
@@ -149,8 +162,6 @@ def _check_anchor(recipe: Recipe, old_logprobs: Tensor | None, members: "Members
             "the mismatch twice. Pass old_logprobs (with one update per batch, logprobs.detach()), use "
             "objective=Reinforce(), or replace the weight with a rejection rule such as RatioBand."
         )
-    if members is not None and not hasattr(members, "has_sampler_logprobs"):
-        raise ReplayError(f"members must be what score returns as .members, but is a {type(members).__name__}.")
     if not recipe.needs_members:
         return
     setting = "centering=True" if recipe.centering else "Top-k DPPO"

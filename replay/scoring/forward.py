@@ -32,6 +32,7 @@ class ForwardPass(Generic[Result]):
     run: RoutingRun | None
     width: int
     used_own_head: bool
+    has_unseen_routers: bool
 
     @cached_property
     def routes(self) -> Tensor | None:
@@ -51,6 +52,7 @@ class ForwardPass(Generic[Result]):
     def metrics(self) -> Metrics:
         fallbacks = Metrics.max("fallback/padded_layout", float(self.plan.had_to_pad))
         fallbacks += Metrics.max("fallback/own_head", float(self.used_own_head))
+        fallbacks += Metrics.max("fallback/unseen_routers", float(self.has_unseen_routers))
         if self.run is None:
             return fallbacks
         return fallbacks + self.run.metrics(to_device(self.plan.layout.tokens_per_slot(), self.output.device))
@@ -99,7 +101,8 @@ def run_forward(
             output = logits.new_zeros(())  # the result already depends on the model's output
 
     width = max(len(experience.tokens) for experience in experiences)
-    return ForwardPass(result, output, plan, run, width, used_own_head=facts.obstacle is not None)
+    is_unseen = run is None and facts_about(model).routing_refusal is not None
+    return ForwardPass(result, output, plan, run, width, facts.obstacle is not None, is_unseen)
 
 
 def _routing(

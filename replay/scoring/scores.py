@@ -97,7 +97,8 @@ def score(
 
     members = flat.members if len(indexes) else _no_members(flat.logprobs)
     if members is not None:
-        members = replace(members, rows=indexes[members.rows], logprobs=tie(members.logprobs, forward.output))
+        tied = tie(members.logprobs, forward.output)
+        members = replace(members, rows=indexes[members.rows], logprobs=tied, shape=tuple(shape))
     return Scores(
         logprobs=padded(flat.logprobs),
         entropy=padded(flat.entropy),

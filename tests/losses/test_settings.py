@@ -71,6 +71,7 @@ def test_bad_settings_say_which(name, settings, message):
 
 
 ONES = torch.ones(2, 3)
+OTHER_PREPASS = replay.totals([losses.correct(ONES, ONES, ONES, ONES)])
 
 
 @pytest.mark.parametrize(
@@ -95,12 +96,20 @@ ONES = torch.ones(2, 3)
         ({"recipe": preset(objective=lambda t: t.ratio.sum())}, "result of the objective has shape"),
         ({"recipe": preset("rloo", weight={"normalize": True}), "totals": replay.totals(ONES)}, "normalize=True"),
         ({"recipe": preset(reject="veto", shrink_denominator=True), "totals": replay.totals(ONES)}, "shrink_denom"),
+        ({"recipe": preset("rloo", weight={"normalize": True}), "totals": OTHER_PREPASS}, "recipe=recipe"),
     ],
 )
 def test_bad_arguments_say_which(arguments, message):
     good = {"logprobs": ONES.clone().requires_grad_(), "sampler_logprobs": ONES, "advantages": ONES, "mask": ONES}
     with pytest.raises(ReplayError, match=message):
         replay.policy_loss(**good | arguments)
+
+
+def test_members_of_another_shape_are_refused():
+    batch = Step().micro_batch()
+    batch.members = replace(batch.members, shape=(1, 1000))
+    with pytest.raises(ReplayError, match=r"scores of shape \[1, 1000\]"):
+        batch.loss(PRESETS["score_centering"])
 
 
 def test_members_without_sampler_logprobs_cannot_be_centered():

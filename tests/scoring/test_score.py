@@ -199,7 +199,7 @@ def test_a_router_that_cannot_be_intercepted_is_scored_without_routes_until_it_i
     with pytest.warns(replay.ReplayWarning, match="without routes.*not intercepted"):
         scores = replay.score(model, batch, routes=False)
     torch.testing.assert_close(scores.logprobs, batch.sampler_logprobs)
-    assert scores.routes is None
+    assert scores.routes is None and scores.metrics["fallback/unseen_routers"] == 1
     for options in ({}, {"routes": False, "load_balancing": True}):
         with pytest.raises(replay.ReplayError, match="not intercepted"):
             replay.score(model, batch, **options)

@@ -1,6 +1,5 @@
 """Rollouts that were sampled earlier. All are validated and rewarded before the first step."""
 
-import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,6 +11,7 @@ from replay.errors import ReplayError, warn_once
 from replay.metrics import Metrics
 from replay.metrics.collective import gather_json
 from replay.rollouts import Experience, Sampling
+from replay.rollouts.groups import group_of
 from replay.scoring.model import language_model
 from trainers import ranks
 from trainers.agreement import AgreementCheck
@@ -102,7 +102,7 @@ class RecordedSource(Source):
             if needs_members:
                 _require_member_logprobs(chunk)
             rewarded = chunk if rewards is None else rewards(list(map(self._episode, chunk)), step=0)[0]
-            rows += zip(indexes, map(_group_label, chunk), map(_usable_reward, rewarded), strict=True)
+            rows += zip(indexes, (repr(group_of(each)) for each in chunk), map(_usable_reward, rewarded), strict=True)
         return rows
 
     def _episode(self, experience: Experience) -> Episode:
@@ -122,12 +122,6 @@ def _require_member_logprobs(experiences: Sequence[Experience]) -> None:
                 f"{experience.origin}: score centering and top-k DPPO need the sampler's logprob of every member of "
                 "each support or top-k head, and this sample lacks some. Record top logprobs, or choose another loss."
             )
-
-
-def _group_label(experience: Experience) -> str:
-    if experience.group is not None:
-        return repr(experience.group)
-    return hashlib.blake2b(experience.tokens[: experience.prompt_length].numpy().tobytes(), digest_size=16).hexdigest()
 
 
 def _usable_reward(experience: Experience | None) -> float | None:

@@ -123,7 +123,7 @@ def probabilities(runs: Sequence[Run]) -> Figure | None:
 
 def router_map(stored: RouterMap) -> Figure:
     shares = [share for row in stored.shares for share in row if share is not None]
-    gap = 2 if max(map(len, [stored.layers, *stored.shares])) <= _FEW_CELLS else 0
+    gap = 2 if max([len(stored.layers), *map(len, stored.shares)]) <= _FEW_CELLS else 0
     trace = {
         "type": "heatmap",
         "z": stored.shares,

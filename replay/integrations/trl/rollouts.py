@@ -65,8 +65,8 @@ class Rollouts:
 
     def _sample(self, prompts: list[Any], trainer: Any) -> list[Experience | None]:
         args, step = trainer.args, trainer.state.global_step
-        if args.max_completion_length is None or args.generation_kwargs:
-            raise ReplayError("With a sampler, set max_completion_length and leave generation_kwargs unset.")
+        if args.max_completion_length is None or args.generation_kwargs or args.use_vllm:
+            raise ReplayError("With a sampler, set max_completion_length, and neither generation_kwargs nor use_vllm.")
         prompt_ids, images, _ = trainer._tokenize_prompts(prompts)
         if images is not None:
             raise ReplayError("Samplers take text only. For images, return experiences from a rollout_func.")

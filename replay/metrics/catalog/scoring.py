@@ -36,6 +36,7 @@ ENTRIES: tuple[Entry, ...] = (
         healthy=_NONE,
     ),
     Entry("fallback/padded_layout", "1 if the model failed the check for packing, so batches were padded.", "max"),
+    Entry("fallback/unseen_routers", "1 if routers could not be intercepted, so `routing/` is missing.", "max"),
     Entry("fallback/own_head", "1 if the model's head could not be replaced, so it computed every logit.", "max"),
     Entry(
         "fallback/torch_kernels", "1 if a GPU ran without the Triton kernels: missing, or failed their check.", "max"
