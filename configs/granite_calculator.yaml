@@ -22,6 +22,9 @@ rollout:
   environment: trainers.calculator:environment
   max_turns: 3
 
+loss:
+  preset: reinforce  # with one update a step, a clip only slows learning: see docs/ablation.md
+
 batch:
   micro_tokens: 1024
 

@@ -20,6 +20,9 @@ rollout:
   group_size: 8
   max_new_tokens: 128
 
+loss:
+  preset: reinforce  # with one update a step, a clip only slows learning: see docs/ablation.md
+
 batch:
   micro_tokens: 1024
 
