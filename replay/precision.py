@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from itertools import pairwise
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
@@ -37,12 +39,27 @@ class _WidenedProducts(TorchDispatchMode):
         kwargs = kwargs or {}
         if func.overloadpacket.__name__ not in _PRODUCTS or "out" in kwargs or not _worth_widening(func, args):
             return func(*args, **kwargs)
+        if func.overloadpacket.__name__ == "_grouped_mm" and _is_rows_by_experts(args, kwargs):
+            return _product_by_expert(*args[:3])
         dtype = args[0].dtype
-        widened = tree_map_only(torch.Tensor, lambda x: x.float() if x.dtype == dtype else x, args)
+        widened = tree_map_only(Tensor, lambda x: x.float() if x.dtype == dtype else x, args)
         if func.overloadpacket.__name__ == "_grouped_mm":
             widened = widened[:4]  # the fifth argument asks for the half-precision output type
             kwargs = {name: value for name, value in kwargs.items() if name != "out_dtype"}
         return func(*widened, **kwargs).to(dtype)
+
+
+def _is_rows_by_experts(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    return len(args) == 3 and not kwargs and (args[0].ndim, args[1].ndim) == (2, 3)
+
+
+def _product_by_expert(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    """One expert's widened weights stay in cache. Widening all at once costs more in fresh pages than the product."""
+    result = rows.new_zeros(len(rows), weights.shape[2])
+    for weight, (start, end) in zip(weights, pairwise([0, *ends.tolist()]), strict=True):
+        if start < end:
+            result[start:end] = rows[start:end].float() @ weight.float()
+    return result
 
 
 def _worth_widening(func: Any, args: Sequence[Any]) -> bool:

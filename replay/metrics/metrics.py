@@ -86,6 +86,10 @@ class Metrics(Mapping[str, float]):
             return NotImplemented
         return Metrics(self._records + other._records)
 
+    def __iadd__(self, other: "Metrics") -> "Metrics":
+        """Python falls back on `+` by itself, but the compiler of torch 2.11 does not."""
+        return self.__add__(other)
+
     def __radd__(self, other: int) -> "Metrics":
         """Lets the built-in `sum` start from 0."""
         return self if other == 0 else NotImplemented

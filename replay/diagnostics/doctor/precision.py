@@ -1,5 +1,6 @@
 """Running a model as if at another precision, without a second copy of it."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -53,15 +54,21 @@ def can_widen(model: nn.Module) -> bool:
 def widened(model: nn.Module) -> Iterator[None]:
     """Compute in fp32, holding only one decoder layer at a time in that precision."""
     narrow: dict[nn.Parameter, Tensor] = {}
+    # The next layer takes over the last one's buffers. On a CPU, fresh ones would cost a third of the pass.
+    spare: dict[torch.Size, list[Tensor]] = defaultdict(list)
 
     def widen(parameters: Iterable[nn.Parameter]) -> None:
         for parameter in parameters:
             if parameter.dtype in _HALF:
-                narrow[parameter], parameter.data = parameter.data, parameter.data.float()
+                buffers = spare[parameter.shape] if parameter.is_cpu else []
+                wide = buffers.pop().copy_(parameter.data) if buffers else parameter.data.float()
+                narrow[parameter], parameter.data = parameter.data, wide
 
     def restore(parameters: Iterable[nn.Parameter]) -> None:
         for parameter in parameters:
             if parameter in narrow:
+                if parameter.is_cpu:
+                    spare[parameter.shape].append(parameter.data)
                 parameter.data = narrow.pop(parameter)
 
     layers = _decoder_layers(model)

@@ -55,7 +55,9 @@ def scored_sample(experience: Experience, scored: Scored, trainer_logprobs: Tens
 
 def _text(token: int, tokenizer: Any) -> str:
     """A model's vocabulary is often padded beyond its tokenizer's."""
-    return tokenizer.decode([token]) if tokenizer is not None and token < len(tokenizer) else f"<{token}>"
+    if tokenizer is None or token >= len(tokenizer):
+        return f"<{token}>"
+    return tokenizer.decode([token], clean_up_tokenization_spaces=False)
 
 
 def disagreement_by_layer(samples: Mapping[int, ScoredSample]) -> dict[int, float]:
