@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -61,6 +62,8 @@ class Monitor:
         if tokenizer is not None and not callable(getattr(tokenizer, "decode", None)):
             raise ReplayError(f"tokenizer needs a decode(ids) method, which a {type(tokenizer).__name__} lacks.")
         self._decode = None if tokenizer is None else tokenizer.decode
+        if getattr(tokenizer, "clean_up_tokenization_spaces", False):  # would change the text, or warn that it does not
+            self._decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
         self._folder = None if output_dir is None else Path(output_dir)
         self._folder_is_ready = False
         self._run = run

@@ -1,5 +1,6 @@
 """The logits of a support's members in plain torch: each is one hidden state times one row of the head."""
 
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
@@ -8,19 +9,23 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from replay.logprobs import wide
 from replay.logprobs.plan import Picks
-from replay.logprobs.sources import LinearHead, tile_elements, tile_width
+from replay.logprobs.sources import LinearHead, tile_elements
 from replay.logprobs.tensors import compute_dtype, offsets_of, spans, sparse_zeros_like, to_device, without_autocast
 
 # The size rule: how many entries of a matrix product cost as much as one gathered member. The CPU's figures are
 # measured by `python -m benchmarks.size_rule`. The GPU's is an H100's bf16 throughput over its memory bandwidth.
 CPU_FORWARD_COST = 20
-CPU_BACKWARD_COST = 8
+CPU_BACKWARD_COST = 12
 GPU_COST = 200
 
 
 def member_logits(hidden: Tensor, weight: Tensor, picks: Picks, id_counts: np.ndarray) -> Tensor:
     """`[P]`, in fp32 or float64. `id_counts[v]` is how many of the picks have id v."""
+    cost = CPU_BACKWARD_COST if picks.ids.is_cpu else GPU_COST
+    if len(picks.ids) * cost > len(picks.rows) * np.count_nonzero(id_counts):
+        return wide.member_logits(hidden, weight, picks, id_counts)
     return _MemberLogits.apply(hidden, weight, _ById(picks, id_counts))
 
 
@@ -32,17 +37,13 @@ class _ById:
 
     def __init__(self, picks: Picks, id_counts: np.ndarray) -> None:
         self.picks, self.device = picks, picks.ids.device
-        on_cpu = self.device.type == "cpu"
-        is_common = id_counts * (CPU_FORWARD_COST if on_cpu else GPU_COST) > len(picks.rows)
+        is_common = id_counts * (CPU_FORWARD_COST if picks.ids.is_cpu else GPU_COST) > len(picks.rows)
         ids = np.concatenate([np.flatnonzero(is_common), np.flatnonzero(~is_common & (id_counts > 0))])
         self.num_common = int(is_common.sum())
-        self.is_dense = len(picks.ids) * (CPU_BACKWARD_COST if on_cpu else GPU_COST) > len(picks.rows) * len(ids)
 
         self.ids = to_device(ids, self.device)
         self.host_offsets = offsets_of(id_counts[ids])
-        group_of_id = torch.zeros(len(id_counts), dtype=torch.int32, device=self.device)
-        group_of_id[self.ids] = torch.arange(len(ids), dtype=torch.int32, device=self.device)
-        self.group_of_pick = group_of_id.index_select(0, picks.ids)
+        self.group_of_pick = wide.columns_of(picks, self.ids, len(id_counts))
         groups, self.order = self.group_of_pick.sort(stable=True)
         self.groups, self.owners = groups.long(), picks.owners.index_select(0, self.order)
 
@@ -57,9 +58,6 @@ class _ById:
         members = self.members_of(groups)
         return self.owners[members], self.groups[members] - groups.start
 
-    def tiles(self, num_groups: int) -> list[slice]:
-        return spans(num_groups, min(tile_width(len(self.picks.rows), self.device), 8192))
-
     def chunks(self, width: int, first: int = 0) -> list[slice]:
         """Runs of groups whose rows of the head, `width` wide, stay in cache."""
         return spans(len(self.ids), max(tile_elements(self.device) // 2 // width, 1), first)
@@ -72,11 +70,10 @@ class _MemberLogits(torch.autograd.Function):
         ctx.save_for_backward(hidden, weight)
         head = LinearHead(by_id.picks.rows, hidden, weight)
         logits = hidden.new_empty(by_id.order.shape, dtype=head.dtype)
-        for groups in by_id.tiles(by_id.num_common):
+        for groups in spans(by_id.num_common, wide.columns_at_once(by_id.picks)):
             logits[by_id.members_of(groups)] = head.tile(by_id.ids[groups])[by_id.tile_index(groups)]
         states = head.states.to(head.dtype)
-        for groups in by_id.chunks(weight.shape[1], by_id.num_common):
-            rows = weight.index_select(0, by_id.ids[groups]).to(head.dtype)
+        for groups, rows in _rows_by_chunk(weight, by_id, head.dtype):
             logits[by_id.members_of(groups)] = _paired_dots(states, rows, *by_id.tile_index(groups))
         return torch.empty_like(logits).index_copy_(0, by_id.order, logits)
 
@@ -85,11 +82,20 @@ class _MemberLogits(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight = (tensor.detach() for tensor in ctx.saved_tensors)
         with without_autocast(grad.device):
-            if ctx.by_id.is_dense:
-                return *_dense_gradients(hidden, weight, grad, ctx.by_id, ctx.needs_input_grad), None
             grad_hidden = _hidden_gradient(hidden, weight, grad, ctx.by_id) if ctx.needs_input_grad[0] else None
             grad_weight = _weight_gradient(hidden, weight, grad, ctx.by_id) if ctx.needs_input_grad[1] else None
         return grad_hidden, grad_weight, None
+
+
+def _rows_by_chunk(weight: Tensor, by_id: _ById, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
+    """The head's rows for the ids that are not common. All chunks share buffers, which stay in cache."""
+    chunks = by_id.chunks(weight.shape[1], by_id.num_common)
+    stored = weight.new_empty(chunks[0].stop - chunks[0].start if chunks else 0, weight.shape[1])
+    widened = stored if weight.dtype == dtype else torch.empty_like(stored, dtype=dtype)
+    for groups in chunks:
+        ids = by_id.ids[groups]
+        rows = torch.index_select(weight, 0, ids, out=stored[: len(ids)])
+        yield groups, rows if widened is stored else widened[: len(ids)].copy_(rows)
 
 
 def _paired_dots(left: Tensor, right: Tensor, left_rows: Tensor, right_rows: Tensor) -> Tensor:
@@ -98,19 +104,6 @@ def _paired_dots(left: Tensor, right: Tensor, left_rows: Tensor, right_rows: Ten
     return torch.ops.aten._embedding_bag_per_sample_weights_backward(
         right, left, left_rows, unused_offsets, right_rows, sum_mode
     )
-
-
-def _dense_gradients(
-    hidden: Tensor, weight: Tensor, grad: Tensor, by_id: _ById, needs_grad: tuple[bool, ...]
-) -> tuple[Tensor | None, ...]:
-    head = LinearHead(by_id.picks.rows, hidden, weight)
-    head.start_backward(needs_grad)
-    grad = grad.index_select(0, by_id.order).to(head.gradient_dtype)
-    for groups in by_id.tiles(len(by_id.ids)):
-        tile = grad.new_zeros(len(head.rows), groups.stop - groups.start)
-        tile[by_id.tile_index(groups)] = grad[by_id.members_of(groups)]
-        head.add_gradient(by_id.ids[groups], tile)
-    return head.gradients()[:2]
 
 
 def _hidden_gradient(hidden: Tensor, weight: Tensor, grad: Tensor, by_id: _ById) -> Tensor:
