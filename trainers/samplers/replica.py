@@ -34,7 +34,7 @@ class Replica:
         """Copy the policy's weights in. A collective if the policy is sharded."""
         targets = self.model.state_dict(keep_vars=True)
         written = set()
-        for name, weight in merged_weights(policy):
+        for name, weight in merged_weights(policy, self.dtype):
             target = targets.pop(name, None)
             if target is None or target.shape != weight.shape:
                 raise ReplayError(

@@ -26,7 +26,7 @@ class Staging:
 
     def gather(self, policy: nn.Module, *, keep: bool) -> dict[str, Tensor]:
         """The merged weights on the host. Every rank takes part; those that do not `keep` get nothing."""
-        return {name: self._for_server(weight) for name, weight in merged_weights(policy) if keep}
+        return {name: self._for_server(weight) for name, weight in merged_weights(policy, self._dtype) if keep}
 
     def write(self, policy: nn.Module, weights: dict[str, Tensor], version: int) -> Path:
         """Save in the layout of the original checkpoint, which is the one that engines read."""

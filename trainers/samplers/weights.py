@@ -13,6 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from replay.errors import ReplayError
 
+_ROUNDED_AT_ONCE = 2**24
+
 
 def base_model(policy: nn.Module) -> Any:
     """The transformers model inside `policy`. Adapters stay in its layers."""
@@ -38,27 +40,28 @@ def empty_copy(policy: nn.Module, dtype: torch.dtype, device: torch.device | str
     return empty.eval().requires_grad_(False)
 
 
-def merged_weights(policy: nn.Module) -> Iterator[tuple[str, Tensor]]:
+def merged_weights(policy: nn.Module, dtype: torch.dtype = torch.float32) -> Iterator[tuple[str, Tensor]]:
     """The stock model's state dict, one whole tensor at a time, with adapters merged into copies.
 
+    `dtype` is the one that the caller will cast them to. Merged matrices hold values that it represents exactly.
     The policy is left as it was. If it is sharded, every rank must run the iterator to its end.
     """
     for module in policy.modules():
         if isinstance(module, FSDPModule):
             module.reshard()  # after a forward pass with no backward, it may still expose its low-precision copies
-    return _walk(policy, "")
+    return _walk(policy, "", dtype)
 
 
-def _walk(module: nn.Module, prefix: str) -> Iterator[tuple[str, Tensor]]:
+def _walk(module: nn.Module, prefix: str, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
     module = _unwrap(module)
     if _is_peft(module, "tuners.tuners_utils", "BaseTunerLayer"):
-        module = _merged(module)
+        module = _merged(module, dtype)
     for name, tensor in (*module._parameters.items(), *module._buffers.items()):
         if tensor is not None and name not in module._non_persistent_buffers_set:
             yield prefix + name, _whole(tensor)
     for name, child in module._modules.items():
         if child is not None:
-            yield from _walk(child, f"{prefix}{name}.")
+            yield from _walk(child, f"{prefix}{name}.", dtype)
 
 
 def _unwrap(module: Any) -> Any:
@@ -82,13 +85,32 @@ def _is_peft(module: nn.Module, home: str, name: str) -> bool:
     return f"peft.{home}" in sys.modules and isinstance(module, getattr(sys.modules[f"peft.{home}"], name))
 
 
-def _merged(layer: nn.Module) -> nn.Module:
+def _merged(layer: nn.Module, dtype: torch.dtype) -> nn.Module:
     """The base layer with its adapters folded in, by PEFT's own rule for each kind of adapter."""
     merged = _gathered_copy(layer)
     while _is_peft(merged, "tuners.tuners_utils", "BaseTunerLayer"):  # adapters on fused experts nest
         merged.merge()
         merged = merged.base_layer
+    for matrix in merged.parameters():
+        if matrix.ndim > 1 and dtype != torch.float32:
+            matrix.data = _rounded_without_bias(matrix.data, dtype)
     return merged
+
+
+def _rounded_without_bias(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """Stochastic rounding, in place if it can be. The draws are the same on every rank and at every push.
+
+    An adapter moves each weight by less than half a bf16 step, so rounding to nearest would give back the base model,
+    although those small moves add up to a large change in the logprobs.
+    """
+    values, generator = values.contiguous(), torch.Generator(values.device).manual_seed(0)
+    for part in values.view(-1).split(_ROUNDED_AT_ONCE):
+        nearest = part.to(dtype)
+        other = nearest.nextafter(torch.where(part > nearest, torch.inf, -torch.inf).to(dtype))
+        chance_of_other = (part - nearest) / (other.float() - nearest)
+        draws = torch.rand(len(part), generator=generator, device=part.device)
+        part.copy_(torch.where(draws < chance_of_other, other, nearest))
+    return values
 
 
 def _gathered_copy(module: Any) -> Any:

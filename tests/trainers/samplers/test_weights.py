@@ -47,6 +47,25 @@ def test_merged_weights_compute_what_the_adapted_policy_does_and_leave_it_alone(
     assert torch.equal(policy(tokens).logits, expected)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_an_update_far_below_one_rounding_step_survives_on_average(dtype):
+    policy = get_peft_model(tiny_model(hidden_size=256).to(dtype).float(), LoraConfig(r=2, target_modules=["o_proj"]))
+    name, layer = "model.layers.0.self_attn.o_proj.weight", policy.get_base_model().model.layers[0].self_attn.o_proj
+    base = layer.base_layer.weight.data
+    base.copy_(1 + torch.rand_like(base).to(dtype) / 2).copy_(base.to(dtype))  # one step is `eps` throughout
+    assert torch.equal(dict(merged_weights(policy, dtype))[name], base)
+
+    layer.lora_B["default"].weight.data.normal_()
+    layer.lora_B["default"].weight.data *= 0.4 * torch.finfo(dtype).eps / layer.get_delta_weight("default").abs().max()
+    update = layer.get_delta_weight("default").detach()
+    assert torch.equal((base + update).to(dtype), base.to(dtype))
+    pushed = dict(merged_weights(policy, dtype))[name]
+    assert torch.equal(pushed, pushed.to(dtype).float())
+    assert torch.equal(pushed, dict(merged_weights(policy, dtype))[name])
+    assert (pushed - base).abs().max() <= torch.finfo(dtype).eps
+    assert float(((pushed - base) * update).sum() / update.square().sum()) == pytest.approx(1, abs=0.15)
+
+
 def test_compile_and_checkpointing_wrappers_leave_no_trace_in_the_names():
     model = tiny_model()
     expected = model.state_dict()
