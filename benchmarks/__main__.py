@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.timing import Row, table
 
-BENCHMARKS = ("head", "corrections", "step", "scaling", "decode")
+BENCHMARKS = ("head", "size_rule", "corrections", "step", "scaling", "decode")
 # Decoding runs on the host and needs more than the packages of a bare GPU image.
 HOST_ONLY = ("decode",)
 

@@ -1,23 +1,20 @@
 """The heads and supports that the head's benchmarks score, and every way of scoring them."""
 
-import json
-import lzma
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from benchmarks import granite
 from benchmarks.peers import load_peer
 from replay.logprobs import linear_logprobs
 from replay.precision import emulated_half_matmuls
 from replay.rollouts import Support
 
 HIDDEN, VOCABULARY = 2048, 151_936
-GRANITE_ROLLOUTS = Path(__file__).parents[1] / "data" / "granite_rollouts.jsonl.xz"
 
 # Forward and backward. It returns the logprobs, then the gradients.
 Step = Callable[[], tuple[Tensor, ...]]
@@ -84,10 +81,9 @@ def standard_workload(tokens: int, device: torch.device) -> Workload:
 
 def granite_workload(device: torch.device) -> Workload:
     """The supports that vLLM recorded for Granite, on a random head of its shape."""
-    with lzma.open(GRANITE_ROLLOUTS) as lines:  # not `replay.load`, which needs packages that a GPU image may lack
-        choices = [choice for line in lines for choice in json.loads(line)["response"]["choices"]]
-    tokens = torch.tensor([token for choice in choices for token in choice["token_ids"]])
-    support = Support.from_rows(row for choice in choices for row in choice["sampling_mask"])
+    samples = granite.experiences()
+    tokens = torch.cat([each.tokens[each.prompt_length :] for each in samples])
+    support = Support(*(torch.cat([getattr(each.support, name) for each in samples]) for name in ("ids", "counts")))
     return workload(tokens, support, device, vocabulary=49_155, width=1024)
 
 

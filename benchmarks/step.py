@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,12 +10,11 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import replay
+from benchmarks.granite import MODEL, experiences
 from benchmarks.timing import Row, duration, side_by_side, timed
 from replay.precision import has_native_bf16
 from replay.rollouts import Batch
 
-MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-ROLLOUTS = Path(__file__).parents[1] / "data" / "granite_rollouts.jsonl.xz"
 MICRO_BATCH_SIZES = {"cpu": (2, 4, 8), "cuda": (8, 16, 32, 64)}
 # On a CPU a whole plain step takes minutes, so its micro-batch size is chosen on the first sequences.
 TRIAL_SEQUENCES = {"cpu": 8, "cuda": 64}
@@ -28,7 +26,7 @@ def run(device: torch.device | str) -> list[Row]:
     dtype = torch.bfloat16 if has_native_bf16(device) else torch.float32
     stock = AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype).to(device)
     model = get_peft_model(stock, LoraConfig(r=16, target_modules=["q_proj", "k_proj", "v_proj", "o_proj"])).train()
-    batch = replay.collate(replay.load(ROLLOUTS)).to(device)
+    batch = replay.collate(experiences()).to(device)
     advantages = replay.group_advantages(_rewards(batch), batch.groups)
     optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], lr=0.0)
     replay.score(model, batch[:1])  # checks the model, once
