@@ -1,5 +1,6 @@
 # LoRA steps for Granite on 64 rollouts that a real vLLM sampled, with its routes and supports replayed.
 # Runs on a CPU or a GPU:  accelerate launch train.py --config configs/granite_recorded.yaml
+# Only step 1 shows the mismatch at equal weights. After it, the ratios also hold how far training has moved.
 steps: 4
 cpu_threads: all
 
