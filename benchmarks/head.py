@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from benchmarks import head_workloads as heads
 from benchmarks.head_workloads import Step, Workload
 from benchmarks.peers import PeerMissing
 from benchmarks.timing import MEGABYTE, Row, duration, peak_memory, side_by_side, table, timed
-from replay.logprobs import token_logprobs
+from replay.logprobs import dots, sources, token_logprobs
 
 DENSE, SKYRL, PLAIN = "full matmul, then gather", "SkyRL 0.5 `sample_support_scores`", "plain `log_softmax`"
 # A step this slow is timed once: its warm-up is lost in the noise, and repeats would take minutes.
@@ -25,7 +26,7 @@ def race(ours: Step, theirs: Step, device: torch.device) -> tuple[float, float]:
     del our_result, their_result
     steps = {"ours": (ours, our_time), "theirs": (theirs, their_time)}
     quick = {name: step for name, (step, first) in steps.items() if device.type != "cpu" or first < SLOW_SECONDS}
-    medians = side_by_side(quick, device, rounds=11 if our_time + their_time < 2 else 3, warmups=0)
+    medians = side_by_side(quick, device, rounds=11 if our_time + their_time < SLOW_SECONDS else 3, warmups=0)
     return medians.get("ours", our_time), medians.get("theirs", their_time)
 
 
@@ -43,7 +44,12 @@ def standard(device: torch.device) -> tuple[Workload, str]:
 
 
 def extra_memory(step: Step, gradient_bytes: int, device: torch.device) -> float:
-    return (peak_memory(step, device) - gradient_bytes) / MEGABYTE
+    """The weight gradient is allocated by torch for this, since no profiler sees the mapping that a CPU's gets."""
+    with (
+        patch.object(dots, "sparse_zeros_like", torch.zeros_like),
+        patch.object(sources, "sparse_zeros_like", torch.zeros_like),
+    ):
+        return (peak_memory(step, device) - gradient_bytes) / MEGABYTE
 
 
 def dense(device: torch.device) -> Iterator[Row]:

@@ -71,7 +71,8 @@ def _rewards(batch: Batch) -> Tensor:
     """The step's time depends only on which groups have mixed rewards: 1 if the last number is the answer."""
     tokenizer, rewards = AutoTokenizer.from_pretrained(MODEL), []
     for each in batch.experiences:
-        numbers = re.findall(r"\d+", tokenizer.decode(each.tokens[each.prompt_length :]).replace(",", ""))
+        text = tokenizer.decode(each.tokens[each.prompt_length :], clean_up_tokenization_spaces=False)
+        numbers = re.findall(r"\d+", text.replace(",", ""))
         rewards.append(float(numbers[-1:] == [each.info["answer"]]))
     return torch.tensor(rewards, device=batch.device)
 

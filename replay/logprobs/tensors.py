@@ -1,5 +1,6 @@
 """Small tensor helpers that every path shares."""
 
+import mmap
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -18,10 +19,12 @@ def to_device(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
 
 
 def sparse_zeros_like(tensor: Tensor) -> Tensor:
-    """Zeros of which few will be overwritten. NumPy asks the system for zeroed pages; torch would write them all."""
+    """Zeros of which few will be overwritten. A mapping's pages are zeroed on first use; torch writes them all."""
     if tensor.device.type != "cpu" or not tensor.numel():
         return tensor.new_zeros(tensor.shape)
-    return torch.from_numpy(np.zeros(tensor.shape, dtype=f"i{tensor.element_size()}")).view(tensor.dtype)
+    return torch.frombuffer(mmap.mmap(-1, tensor.nbytes, access=mmap.ACCESS_COPY), dtype=tensor.dtype).view(
+        tensor.shape
+    )
 
 
 def compute_dtype(*tensors: Tensor) -> torch.dtype:
