@@ -160,10 +160,13 @@ def _write(experiences: Iterable[Experience], file: Any, parquet: bool) -> None:
         name: List(Value(kind[0])) if isinstance(kind, list) else Value(kind) for name, kind in rows.COLUMNS.items()
     }
     schema = Features(types).arrow_schema
+    pool = pa.system_memory_pool()  # Arrow's own keeps growing for dozens of batches
     with pq.ParquetWriter(file, schema, compression="zstd") if parquet else pa.ipc.new_stream(file, schema) as writer:
         for batch in _batches(experiences):
             with untrusted("An experience"):
-                columns = [pa.array([row.get(column.name) for row in batch], column.type) for column in schema]
+                columns = [
+                    pa.array([row.get(each.name) for row in batch], each.type, memory_pool=pool) for each in schema
+                ]
             writer.write_batch(pa.record_batch(columns, schema=schema))
 
 
