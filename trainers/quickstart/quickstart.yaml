@@ -1,5 +1,5 @@
 # The quick start, which is what a run without a model.name does. Its model and prompts are made on the spot.
-steps: 40
+steps: 64
 
 model:
   dtype: float32
@@ -19,7 +19,8 @@ reward:
   functions: [trainers.quickstart.task:exact]
 
 optimizer:
-  lr: 4.0e-4
+  lr: 2.0e-4
+  warmup_steps: 8  # Adam's first steps move every weight by the whole rate, which can wreck so small a model
 
 evaluation:
   every: 10
