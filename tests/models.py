@@ -1,6 +1,7 @@
 """Tiny random-weight transformers models."""
 
 import json
+import re
 from pathlib import Path
 
 import torch
@@ -45,3 +46,11 @@ def randomise(model):
             tensor.normal_(std=0.15)
         elif tensor.is_floating_point() and ("bias" in name or "per_expert_scale" in name):
             tensor.add_(0.1 * torch.randn_like(tensor))
+
+
+def restore_fp32_modules(model):
+    """`from_pretrained` keeps some weights in fp32, and their modules count on it."""
+    patterns = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    for key, tensor in model.state_dict(keep_vars=True).items():
+        if tensor.is_floating_point() and any(re.search(pattern, key) for pattern in patterns):
+            tensor.data = tensor.data.float()

@@ -9,7 +9,7 @@ import torch
 from replay.routing import UnsupportedRouter, families, find_routers, force_routes, record_routes
 from replay.routing.discovery import locate
 from tests.families.catalog import FAMILIES, MULTIMODAL_CONFIGS, REFUSED, build, shared
-from tests.models import MOE_CONFIGS
+from tests.models import MOE_CONFIGS, restore_fp32_modules
 from tests.routing.helpers import assert_identical, logits_of, loss_of, random_routes, random_tokens, take_gradients
 
 TOKENS = random_tokens()
@@ -49,14 +49,6 @@ def test_own_routes_change_no_bit(name, dtype):
     with force_routes(model, recording.routes) as run:
         assert_identical(logits_and_gradients(model), stock)
     assert not run.disagreement.any()
-
-
-def restore_fp32_modules(model):
-    """`from_pretrained` keeps some weights in fp32, and their modules count on it."""
-    patterns = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
-    for key, tensor in model.state_dict(keep_vars=True).items():
-        if tensor.is_floating_point() and any(re.search(pattern, key) for pattern in patterns):
-            tensor.data = tensor.data.float()
 
 
 @every_family

@@ -25,7 +25,11 @@ class Shift:
     start: int
 
     def undo(self, routes: Tensor) -> Tensor:
-        return torch.cat([routes[: self.start], _moved(routes, self.offset)[self.start :]])
+        """Rows were lost or repeated where the shift sets in, so those around it are left unrecorded."""
+        repaired = torch.cat([routes[: self.start], _moved(routes, self.offset)[self.start :]])
+        if self.start:
+            repaired[max(self.start - abs(self.offset), 0) : self.start + abs(self.offset)] = -1
+        return repaired
 
 
 def misses(recorded: Tensor, own: Tensor) -> Tensor:
