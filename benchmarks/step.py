@@ -16,8 +16,6 @@ from replay.precision import has_native_bf16
 from replay.rollouts import Batch
 
 MICRO_BATCH_SIZES = {"cpu": (2, 4, 8), "cuda": (8, 16, 32, 64)}
-# On a CPU a whole plain step takes minutes, so its micro-batch size is chosen on the first sequences.
-TRIAL_SEQUENCES = {"cpu": 8, "cuda": 64}
 REPLAY_MICRO_BATCH = {"cpu": 16, "cuda": 64}
 
 
@@ -51,9 +49,9 @@ def run(device: torch.device | str) -> list[Row]:
         return timed(lambda: step(*arguments), device)
 
     everything, contributing = list(range(len(batch))), advantages.nonzero().flatten().tolist()
-    trials = {size: seconds(_plain, everything[: TRIAL_SEQUENCES[kind]], size)[0] for size in MICRO_BATCH_SIZES[kind]}
+    trials = {size: seconds(_plain, everything, size)[0] for size in MICRO_BATCH_SIZES[kind]}
     best = min(trials, key=trials.__getitem__)
-    plain, _ = seconds(_plain, everything, best)
+    plain = trials[best]
     whole, expected = seconds(_replayed, everything, REPLAY_MICRO_BATCH[kind])
     lean, gradient = seconds(_replayed, contributing, REPLAY_MICRO_BATCH[kind])
     assert (gradient - expected).norm() <= (1e-3 if dtype == torch.float32 else 0.1) * expected.norm()
