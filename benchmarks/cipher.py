@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
 
-from trainers.quickstart.task import END, PAD, VOCABULARY, build_tokenizer
+from trainers.quickstart.build import small_moe
+from trainers.quickstart.task import VOCABULARY, build_tokenizer
 
 LENGTH = 4
 _HELD_OUT, _TRAINING = 256, 1024
@@ -34,28 +34,10 @@ def write_task(folder: Path, seed: int) -> None:
     numbers = [f"{number:0{LENGTH}d}" for number in generator.sample(range(10**LENGTH), _HELD_OUT + _TRAINING)]
     lines = [json.dumps({"prompt": f"{number}=", "answer": number.translate(cipher)}) + "\n" for number in numbers]
     torch.manual_seed(seed)
-    _warmed_up(_small_moe()).save_pretrained(folder / "model")
+    _warmed_up(small_moe()).save_pretrained(folder / "model")
     build_tokenizer().save_pretrained(folder / "model")
     (folder / "train.jsonl").write_text("".join(lines[_HELD_OUT:]))
     (folder / "test.jsonl").write_text("".join(lines[:_HELD_OUT]))
-
-
-def _small_moe() -> Any:
-    config = Qwen3MoeConfig(
-        vocab_size=len(VOCABULARY),
-        hidden_size=64,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        num_key_value_heads=4,
-        num_experts=8,
-        num_experts_per_tok=2,
-        moe_intermediate_size=32,
-        norm_topk_prob=True,
-        max_position_embeddings=32,
-        eos_token_id=END,
-        pad_token_id=PAD,
-    )
-    return Qwen3MoeForCausalLM(config)
 
 
 def _warmed_up(model: Any) -> Any:

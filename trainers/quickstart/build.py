@@ -38,7 +38,7 @@ def _write(folder: Path, seed: int) -> None:
     tokenizer = build_tokenizer()
     rows = problems(_HELD_OUT + _TRAINING + _WARM_UP_STEPS * _WARM_UP_BATCH, seed)
     torch.manual_seed(derive_seed(seed, "quick start"))
-    model = _small_moe()
+    model = small_moe()
     _warm_up(model, rows[_HELD_OUT + _TRAINING :])
     model.save_pretrained(folder / "model")
     tokenizer.save_pretrained(folder / "model")
@@ -46,7 +46,7 @@ def _write(folder: Path, seed: int) -> None:
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in part))
 
 
-def _small_moe() -> Any:
+def small_moe() -> Any:
     from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
 
     config = Qwen3MoeConfig(
