@@ -100,8 +100,8 @@ def _merged(layer: nn.Module, dtype: torch.dtype) -> nn.Module:
 def _rounded_without_bias(values: Tensor, dtype: torch.dtype) -> Tensor:
     """Stochastic rounding, in place if it can be. The draws are the same on every rank and at every push.
 
-    An adapter moves each weight by less than half a bf16 step, so rounding to nearest would give back the base model,
-    although those small moves add up to a large change in the logprobs.
+    An adapter moves most weights by less than half a bf16 step. Rounding to nearest would leave those as they were,
+    although such small moves add up to a large change in the logprobs.
     """
     values, generator = values.contiguous(), torch.Generator(values.device).manual_seed(0)
     for part in values.view(-1).split(_ROUNDED_AT_ONCE):
