@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import GRPOConfig
 
 from replay.integrations.trl import ReplayGRPOTrainer
-from trainers.samplers import SamplerConfig, build_sampler
+from replay.samplers import SamplerConfig, build_sampler
 
 
 def correct_sum(completions, answer, **_):

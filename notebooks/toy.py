@@ -6,7 +6,7 @@ import torch
 from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
 
 import replay
-from trainers.samplers import Request, SamplerConfig, build_sampler, derive_seed
+from replay.samplers import Request, SamplerConfig, build_sampler, derive_seed
 
 VOCABULARY = 64
 

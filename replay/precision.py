@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
+
+from replay.models.internals import TorchDispatchMode, cpu_has_bf16, tree_map_only
 
 _HALF_DTYPES = (torch.bfloat16, torch.float16)
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "linear", "matmul", "_grouped_mm")
@@ -18,9 +18,7 @@ _FEWEST_ROWS = 4
 
 def has_native_bf16(device: torch.device | str) -> bool:
     """Whether `device` multiplies bf16 matrices in hardware. Without that, torch is 6 to 100 times slower than fp32."""
-    if torch.device(device).type != "cpu":
-        return True
-    return torch.backends.mkldnn.is_available() and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return torch.device(device).type != "cpu" or cpu_has_bf16()
 
 
 def emulated_half_matmuls(device: torch.device | str) -> AbstractContextManager[Any]:

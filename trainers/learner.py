@@ -13,11 +13,11 @@ from replay.losses import Totals, correct
 from replay.metrics import Metrics
 from replay.rollouts import Batch
 from replay.scoring import Scores
+from trainers.config.objective import Objective
 from trainers.config.schema import Config
-from trainers.objective import Objective
 from trainers.planning import MicroBatch, Update
 from trainers.policy import Policy, learning_rate
-from trainers.signals import StopRequest
+from trainers.run.signals import StopRequest
 
 Observer = Callable[[Batch, Scores], None]
 

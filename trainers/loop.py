@@ -11,26 +11,27 @@ from pathlib import Path
 
 from accelerate.utils import set_seed
 
+from replay import distributed
 from replay.errors import ReplayError, warn_once
 from replay.metrics import Metrics
-from trainers import quickstart, ranks
-from trainers.agreement import measure
-from trainers.checkpoints import Checkpoints, Progress
+from replay.samplers import derive_seed
+from trainers import quickstart
+from trainers.check import measure
+from trainers.checkpoint import Checkpoints, Progress
+from trainers.config.objective import Objective, build_objective
+from trainers.config.preflight import preflight
 from trainers.config.schema import Config
-from trainers.console import counting, say, say_replay_table, say_step
-from trainers.launch import accelerated
+from trainers.data.base import Rollouts, Source
+from trainers.data.online import OnlineSource
+from trainers.data.recorded import RecordedSource
 from trainers.learner import Learner
-from trainers.objective import Objective, build_objective
+from trainers.parallel import accelerated
 from trainers.planning import plan_updates
 from trainers.policy import Policy
-from trainers.preflight import preflight
-from trainers.run_folder import claim_folder, keep_config, keep_samples
-from trainers.samplers import derive_seed
-from trainers.signals import Stopped, StopRequest
-from trainers.sources.base import Rollouts, Source
-from trainers.sources.online import OnlineSource
-from trainers.sources.recorded import RecordedSource
-from trainers.tracking import Tracker
+from trainers.run.console import counting, say, say_replay_table, say_step
+from trainers.run.folder import claim_folder, keep_config, keep_samples
+from trainers.run.signals import Stopped, StopRequest
+from trainers.run.tracking import Tracker
 
 _MOST_EMPTY_STEPS = 3
 
@@ -84,12 +85,12 @@ def _take_steps(run: _Run) -> None:
     with counting("Training", start, config.steps) as steps:
         for step in steps:
             run.stop.check()
-            set_seed(derive_seed(config.seed, "step", step, ranks.rank()) % 2**32)
+            set_seed(derive_seed(config.seed, "step", step, distributed.rank()) % 2**32)
             began = time.perf_counter()
             with _saving_on_error(run):
                 rollouts = run.source.take(step)
                 sampled = time.perf_counter()
-                updates, metrics = plan_updates(rollouts.groups, config, run.objective, run.policy.device)
+                updates, metrics = plan_updates(rollouts.groups, config, run.objective, run.policy)
                 last_useful_step = step if updates else last_useful_step
                 _check_not_starved(empty_steps=step - last_useful_step)
                 _keep_rollouts(run, rollouts, step)
@@ -116,7 +117,7 @@ def _set_up(config: Config) -> Iterator[_Run]:
     preflight(config, objective.recipe)
     with accelerated(config) as accelerator, claim_folder(config) as folder:
         checkpoints = Checkpoints(folder, config.checkpoint.keep)
-        checkpoint, start = ranks.on_every_rank(checkpoints.latest)
+        checkpoint, start = distributed.on_every_rank(checkpoints.latest)
         say(f"Resuming {folder} after step {start.step}" if checkpoint else f"Writing to {folder}")
         if config.model.name is None:
             config = quickstart.prepare(config, folder, reuse=checkpoint is not None)

@@ -9,15 +9,16 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 import replay
+from replay import distributed
+from replay.distributed import gather_json, world_size
 from replay.losses import Totals
 from replay.metrics import Metrics
-from replay.metrics.collective import gather_json, world_size
-from replay.rollouts import Batch, Experience
+from replay.rollouts import Batch, Experience, Placeholder, Sampling, Support, WeightSpan
 from replay.transfer import to_device
-from trainers import ranks
 from trainers.batching import Item, deal
+from trainers.config.objective import Objective
 from trainers.config.schema import Config
-from trainers.objective import Objective
+from trainers.policy import Policy
 
 
 @dataclass
@@ -55,11 +56,11 @@ class _Summary(NamedTuple):
 
 
 def plan_updates(
-    groups: Mapping[int, Sequence[Experience]], config: Config, objective: Objective, device: torch.device
+    groups: Mapping[int, Sequence[Experience]], config: Config, objective: Objective, policy: Policy
 ) -> tuple[list[Update], Metrics]:
     """A collective. Which groups share an update depends on their numbers alone, never on the count of ranks."""
     samples = {group: _with_advantages(members, config, objective) for group, members in groups.items() if members}
-    everyone = _summaries(samples)
+    everyone, device = _summaries(samples), policy.device
     updates, count = [], config.batch.minibatches
     ran_tokens = ran_sequences = 0
     for number in range(count):
@@ -84,11 +85,11 @@ def plan_updates(
     return updates, metrics
 
 
-def spread(experiences: Sequence[Experience], budget: int, device: torch.device) -> list[MicroBatch]:
+def spread(experiences: Sequence[Experience], budget: int, policy: Policy) -> list[MicroBatch]:
     """A collective. Every rank's experiences as balanced micro-batches, for a pass that only measures."""
-    numbers = range(ranks.rank(), len(experiences) * world_size(), world_size())
+    numbers = range(distributed.rank(), len(experiences) * world_size(), world_size())
     samples = {number: [_Sample(experience, 0.0)] for number, experience in zip(numbers, experiences, strict=True)}
-    return _distribute([summary for summary in _summaries(samples) if summary.loss_tokens], samples, budget, device)
+    return _distribute([each for each in _summaries(samples) if each.loss_tokens], samples, budget, policy.device)
 
 
 def _with_advantages(group: Sequence[Experience], config: Config, objective: Objective) -> list[_Sample]:
@@ -117,8 +118,10 @@ def _distribute(
 ) -> list[MicroBatch]:
     hands = deal([Item(number, s.group, s.tokens) for number, s in enumerate(chosen)], budget, world_size())
     own = {number: samples[s.group][s.member] for number, s in enumerate(chosen) if s.group in samples}
-    received = ranks.exchange([{n: own[n] for numbers in hand for n in numbers if n in own} for hand in hands])
-    return [_micro_batch([received[number] for number in numbers], device) for numbers in hands[ranks.rank()]]
+    parcels = [{n: own[n] for numbers in hand for n in numbers if n in own} for hand in hands]
+    classes = (_Sample, Experience, Placeholder, Sampling, Support, WeightSpan)
+    received = {n: sample for parcel in distributed.exchange(parcels, classes) for n, sample in parcel.items()}
+    return [_micro_batch([received[number] for number in numbers], device) for numbers in hands[distributed.rank()]]
 
 
 def _micro_batch(samples: Sequence[_Sample], device: torch.device) -> MicroBatch:

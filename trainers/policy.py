@@ -14,13 +14,13 @@ from torch.distributed.tensor import DTensor
 
 import replay
 from replay.errors import ReplayError
+from replay.models.wrappers import language_model
 from replay.precision import emulated_half_matmuls
 from replay.rollouts import Batch
 from replay.scoring import Scores
-from replay.scoring.model import language_model
 from trainers.config.schema import Config, OptimizerConfig
-from trainers.console import say
 from trainers.loading import compute_dtype, load_model, load_tokenizer, load_trainable
+from trainers.run.console import say
 from trainers.tensor_files import gathered, placed_like, read_tensors, write_tensors
 
 

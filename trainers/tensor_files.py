@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from trainers import ranks
+from replay import distributed
 
 _FILE_BYTES = 4 * 2**30
 
@@ -18,7 +18,7 @@ def gathered(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tenso
     """Whole tensors on rank 0's host, one at a time. Every rank must exhaust this; the others are given nothing."""
     for name, tensor in tensors:
         whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-        if ranks.rank() == 0:
+        if distributed.rank() == 0:
             yield name, whole.detach().cpu()
 
 

@@ -14,12 +14,12 @@ from replay.diagnostics.report.layout import PROFILES, was_measured
 from replay.diagnostics.report.runs import TOKENS_FILE, append_metrics, prepare_folder
 from replay.diagnostics.report.selection import Scored, take_snapshot
 from replay.diagnostics.report.snapshot import Snapshot
+from replay.distributed import world_size
 from replay.errors import ReplayError
 from replay.integrations.observation import Observation
 from replay.integrations.wandb.alerts import Watch
 from replay.integrations.wandb.log import LOG_RATIO_KEY, RunLog, histogram, views
 from replay.metrics import Metrics, Reduced
-from replay.metrics.collective import world_size
 from replay.rollouts import Batch
 
 if TYPE_CHECKING:

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from replay.distributed import sum_over_ranks, world_size
 from replay.errors import ReplayError
-from replay.metrics.collective import collective_device, world_size
 
 if TYPE_CHECKING:
     from replay.losses.correction import Correction
@@ -51,11 +51,7 @@ def totals(masks: "Tensor | Iterable[Tensor | Correction]", *, group: "dist.Proc
     measured = all(part.weight_sum is not None for part in parts)
     sums = torch.stack([_as_vector(part) for part in parts]).sum(0) if parts else torch.zeros(4, dtype=torch.float64)
     ranks = world_size(group)
-    if ranks > 1:
-        shared = sums.to(collective_device(group))
-        dist.all_reduce(shared, group=group)
-        sums = shared.to(sums.device)
-    tokens, sequences, weight_sum, weight_count = sums
+    tokens, sequences, weight_sum, weight_count = sum_over_ranks(sums, group)
     if not measured:
         return Totals(tokens.long(), sequences.long(), ranks)
     return Totals(tokens.long(), sequences.long(), ranks, weight_sum, weight_count)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from replay.metrics.collective import gather_json
+from replay.distributed import gather_json
 from replay.metrics.entry import Reduction
 from replay.metrics.tally import Record, Reduced, merge, read_out, to_host
 

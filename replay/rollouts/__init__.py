@@ -6,10 +6,10 @@ from replay.rollouts.experience import Experience
 from replay.rollouts.files.loading import load
 from replay.rollouts.files.saved import save
 from replay.rollouts.recorder import Recorder
-from replay.rollouts.sampling import Sampling
 from replay.rollouts.spans import Placeholder, WeightSpan
 from replay.rollouts.support import Support
 from replay.rollouts.turns import join
+from replay.sampling import Sampling
 
 __all__ = [
     "Batch",

@@ -13,8 +13,8 @@ from replay.rollouts.advice import how_to_get
 from replay.rollouts.experience import Experience
 from replay.rollouts.groups import group_of
 from replay.rollouts.routes import NOT_RECORDED
-from replay.rollouts.values import brief, located
 from replay.transfer import to_device
+from replay.values import brief, located
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,8 +16,8 @@ from replay.rollouts.formats.sample import CUT_OFF, UNFINISHED, Sample
 from replay.rollouts.formats.streams import Assembler
 from replay.rollouts.formats.text import Text, collector_paused, parse_text
 from replay.rollouts.groups import label_siblings
-from replay.rollouts.sampling import Sampling
-from replay.rollouts.values import brief, first, get, located, untrusted
+from replay.sampling import Sampling
+from replay.values import brief, first, get, located, untrusted
 
 Record = Literal["routes", "support"]
 

@@ -1,5 +1,6 @@
 """One sampled sequence and everything recorded about how it was sampled."""
 
+import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
@@ -12,10 +13,10 @@ from torch import Tensor
 from replay.errors import ReplayError
 from replay.rollouts.advice import how_to_get
 from replay.rollouts.routes import as_routes
-from replay.rollouts.sampling import Sampling
 from replay.rollouts.spans import Placeholder, WeightSpan, as_placeholders, as_weight_spans
 from replay.rollouts.support import Support, check_holds_sampled
-from replay.rollouts.values import any_tensor, brief, flags, floats, integer, located, tensor, token_ids
+from replay.sampling import Sampling
+from replay.values import any_tensor, brief, flags, floats, integer, located, tensor, token_ids
 
 LogprobKind = Literal["raw", "tempered", "processed"]
 Engine = Literal["vllm", "sglang"]
@@ -119,12 +120,16 @@ class Experience:
 
 
 def relabel(experience: Experience, **labels: Any) -> None:
-    """Set fields that are not tensors, in place, on an experience that has not been handed out yet.
-
-    `dataclasses.replace` would check megabytes of routes a second time.
-    """
     vars(experience).update(labels)
     vars(experience).update(_labels(experience))
+
+
+def with_labels(experience: Experience, **labels: Any) -> Experience:
+    """A copy with other values in fields that are not tensors. `dataclasses.replace` would check the routes again."""
+    labelled = copy.copy(experience)
+    vars(labelled).update(labels)
+    vars(labelled).update(_labels(labelled))
+    return labelled
 
 
 def _tokens(given: Experience) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from replay.errors import ReplayError
 from replay.rollouts.decoder import Decoder, Record
 from replay.rollouts.experience import Experience, LogprobKind
 from replay.rollouts.formats.streams import Assembler
-from replay.rollouts.sampling import Sampling
+from replay.sampling import Sampling
 
 
 class Recorder:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from replay.errors import ReplayError
 from replay.rollouts.advice import how_to_get
-from replay.rollouts.values import integers, tensor
+from replay.values import integers, tensor
 
 NOT_RECORDED = -1
 MAX_EXPERT_ID = 2**15 - 1

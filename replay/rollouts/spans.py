@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from replay.errors import ReplayError
-from replay.rollouts.values import as_list, brief, flags, get, integer
+from replay.values import as_list, brief, flags, get, integer
 
 
 class WeightSpan(NamedTuple):

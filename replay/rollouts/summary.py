@@ -12,7 +12,7 @@ from replay.rollouts.advice import how_to_get
 from replay.rollouts.experience import Experience
 from replay.rollouts.groups import group_of
 from replay.rollouts.routes import NOT_RECORDED
-from replay.rollouts.sampling import Sampling
+from replay.sampling import Sampling
 
 _CURES = {
     "sampling settings": "Save each request with its response, or pass sampling= (--temperature, --top-k, --top-p).",

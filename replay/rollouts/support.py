@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from replay.errors import ReplayError
-from replay.rollouts.values import brief, floats, integers, tensor, token_ids
+from replay.values import brief, floats, integers, tensor, token_ids
 
 
 @dataclass(frozen=True, eq=False, init=False)

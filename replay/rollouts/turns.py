@@ -14,7 +14,7 @@ from replay.rollouts.groups import prompt_label
 from replay.rollouts.routes import NOT_RECORDED
 from replay.rollouts.spans import WeightSpan
 from replay.rollouts.support import Support
-from replay.rollouts.values import brief, first, located
+from replay.values import brief, first, located
 
 
 def join(turns: Iterable[Experience]) -> Experience:

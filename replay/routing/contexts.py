@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from replay.errors import ReplayError, warn_once
+from replay.models.internals import in_backward, in_checkpoint
+from replay.models.overrides import Override
 from replay.routing.choice import Choice
 from replay.routing.discovery import Decoder, locate
 from replay.routing.families import UnsupportedRouter
-from replay.routing.overrides import Override, in_backward, in_checkpoint
 from replay.routing.routers import Routers, describe
 from replay.routing.run import RoutingRun, Trace
 from replay.routing.taps import Tap, tap_checkpoints, tap_routers

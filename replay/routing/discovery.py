@@ -10,11 +10,10 @@ from typing import Any
 from torch import nn
 
 from replay.errors import ReplayError
+from replay.models.wrappers import own_class, wrapped_by
 from replay.routing import families
-from replay.routing.families import UnsupportedRouter, own_class
+from replay.routing.families import UnsupportedRouter
 
-# The children through which PEFT, checkpointing, torch.compile and FSDP hold the module that they stand in for.
-_WRAPPED = ("base_layer", "original_module", "_checkpoint_wrapped_module", "_orig_mod", "_fsdp_wrapped_module")
 _NOT_TEXT = re.compile(r"vision|visual|audio|talker|code2wav|^mtp")
 _ROUTER_CLASS = re.compile(r"(Router|Gating|MoEGate|MoeGate)$")
 _ROUTER_NAMES = ("gate", "router")
@@ -99,17 +98,10 @@ def _decoder(module: nn.Module, layers: Sequence[nn.Module]) -> Decoder:
     return Decoder(module, len(layers), sites)
 
 
-def _wrapped(module: nn.Module) -> list[nn.Module]:
-    """What a wrapper stands in for. Empty for any other module."""
-    children: dict[str, Any] = module._modules
-    inner = [children[name] for name in _WRAPPED if name in children]
-    return [*inner, *children["modules_to_save"].values()] if "modules_to_save" in children else inner
-
-
 def _routers_in(
     module: nn.Module, path: str, parents: tuple[nn.Module, ...], ancestors: tuple[nn.Module, ...]
 ) -> list[_Found]:
-    if copies := _wrapped(module):
+    if copies := wrapped_by(module):
         return [found for copy in copies for found in _routers_in(copy, path, parents, (*ancestors, module))]
     class_name = own_class(module).__name__
     if families.registration(module):

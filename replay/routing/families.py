@@ -93,11 +93,3 @@ def registration(module: nn.Module) -> Registration | None:
         if cls.__name__ in _BUILT_IN and cls.__module__ in TESTED:
             return _BUILT_IN[cls.__name__]
     return None
-
-
-def own_class(module: nn.Module) -> type:
-    """The module's class without the subclasses that FSDP2 and parametrizations slip in."""
-    cls = type(module)
-    while cls.__module__.startswith(("torch.distributed.fsdp", "torch.nn.utils.parametrize")):
-        cls = cls.__bases__[-1]
-    return cls

@@ -8,10 +8,11 @@ from torch import nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from replay.errors import ReplayError
+from replay.models.internals import in_backward, in_checkpoint
+from replay.models.overrides import Override, override_behind
 from replay.routing.choice import Choice, InterceptTopK
 from replay.routing.discovery import Site
 from replay.routing.families import UnsupportedRouter
-from replay.routing.overrides import Override, in_backward, in_checkpoint, override_behind
 
 # Where transformers' layers and torch's checkpoint_wrapper keep their checkpoint function.
 _CHECKPOINT_FUNCTIONS = ("_gradient_checkpointing_func", "checkpoint_fn")

@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from replay.models.overrides import Override
 from replay.routing.choice import Choice
 from replay.routing.families import UnsupportedRouter
-from replay.routing.overrides import Override
 from replay.routing.taps import Tap
 
 # Small inputs flatten the router's distribution, so that its least liked experts' weights do not underflow in fp16.

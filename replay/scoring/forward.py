@@ -11,11 +11,12 @@ from torch import Tensor, nn
 
 from replay.errors import ReplayError, warn_once
 from replay.metrics import Metrics
+from replay.models.overrides import replaced_forward
+from replay.models.wrappers import is_distributed, language_model
 from replay.rollouts import Batch
 from replay.routing import RoutingRun, UnsupportedRouter, find_routers, force_routes, record_routes
 from replay.scoring.head import ComputedHead, Head, HeadTap, LinearHead, Result, select_slots
 from replay.scoring.media import prompt_embeddings
-from replay.scoring.model import is_distributed, language_model, replaced_forward
 from replay.scoring.planning import LayoutName, Plan, plan_forward
 from replay.scoring.probe import facts_about
 from replay.scoring.validation import aligned_routes, check_inputs

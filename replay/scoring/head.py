@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from replay.errors import ReplayError
 from replay.logprobs import Logprobs, linear_logprobs, token_logprobs
 from replay.logprobs.tensors import without_autocast
-from replay.scoring.model import is_sharded_by_fsdp
+from replay.models.internals import is_sharded_by_fsdp
 from replay.scoring.transform import LogitTransform
 
 Result = TypeVar("Result")

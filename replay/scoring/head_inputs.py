@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from replay.metrics import Metrics
+from replay.models.wrappers import is_distributed
 from replay.rollouts import Batch
 from replay.scoring.forward import run_forward
 from replay.scoring.head import Head, LinearHead
-from replay.scoring.model import is_distributed
 from replay.scoring.planning import LayoutName
 
 

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from replay.errors import ReplayError
+from replay.models.overrides import own_forward, replaced_forward
 from replay.rollouts import Experience
 from replay.scoring.layouts import Layout
-from replay.scoring.model import own_forward, replaced_forward
 from replay.transfer import to_device
 
 # Processors return these beside the pixels, and `score` builds its own.

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from replay.errors import ReplayError, warn_once
+from replay.models.wrappers import forward_arguments, input_device, is_compiled, language_model
 from replay.rollouts import Experience
 from replay.scoring.layouts import Layout, bounded_pack_inputs, masked_pack_inputs
 from replay.scoring.media import has_media, media_inputs
-from replay.scoring.model import forward_arguments, input_device, is_compiled, language_model
 from replay.scoring.prefix_tree import pack_apart, pack_shared
 from replay.scoring.probe import facts_about
 from replay.transfer import to_device

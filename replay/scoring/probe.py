@@ -16,20 +16,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from replay.models.internals import is_sharded_by_fsdp
+from replay.models.overrides import own_forward, replaced_forward
+from replay.models.wrappers import forward_arguments, input_device, language_model, text_config, unwrap
 from replay.routing import UnsupportedRouter, find_routers, force_routes, record_routes
 from replay.routing.families import registrations
 from replay.scoring.head import as_linear, why_not_linear
 from replay.scoring.layouts import Layout, bounded_pack_inputs, masked_pack_inputs
-from replay.scoring.model import (
-    forward_arguments,
-    input_device,
-    is_sharded_by_fsdp,
-    language_model,
-    own_forward,
-    replaced_forward,
-    text_config,
-    unwrap,
-)
 from replay.scoring.prefix_tree import pack_apart, pack_shared
 from replay.scoring.transform import LogitTransform, TransformTracer
 from replay.scoring.tree_attention import TreeMask
@@ -99,7 +92,7 @@ _facts: "WeakKeyDictionary[nn.Module, ModelFacts]" = WeakKeyDictionary()
 
 def facts_about(model: nn.Module) -> ModelFacts:
     """Probes again if the head, the attention kernel, a number in the config or a registered router has changed."""
-    model = unwrap(model)
+    model = unwrap(model, keep_peft=True)
     stock = language_model(model)
     config, head = stock.config.get_text_config(), stock.get_output_embeddings()
     numbers = [item for holder in (config, stock) for item in vars(holder).items() if type(item[1]) in (int, float)]

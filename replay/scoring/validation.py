@@ -6,15 +6,15 @@ import torch
 from torch import Tensor, nn
 
 from replay.errors import ReplayError, warn_once
+from replay.models.wrappers import language_model
 from replay.rollouts import Experience
 from replay.rollouts.advice import how_to_get
-from replay.rollouts.values import located
 from replay.routing import find_routers
 from replay.scoring.distribution import Distribution, distribution_of
 from replay.scoring.media import check_media
-from replay.scoring.model import language_model
 from replay.scoring.planning import input_tokens
 from replay.scoring.probe import facts_about
+from replay.values import located
 
 
 def check(

@@ -18,12 +18,12 @@ from trl import GRPOConfig
 import replay
 from replay import ReplayError, losses
 from replay.integrations.trl import ReplayGRPOTrainer
+from replay.samplers import SamplerConfig, build_sampler
 from tests.distributed import run_ranks
 from tests.integrations.offline_wandb import private_wandb, read_run  # noqa: F401 (a fixture)
 from tests.models import tiny_model
 from tests.rollout_factory import TRUNCATED, dense_logprobs, sample_experiences
 from trainers.quickstart.task import END, PAD, build_tokenizer
-from trainers.samplers import SamplerConfig, build_sampler
 
 pytestmark = pytest.mark.filterwarnings("ignore:You are using 'rollout_func'")
 PROMPTS, GROUP = 4, 2

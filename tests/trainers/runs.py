@@ -86,7 +86,7 @@ def mean_id(completion_ids, **_):
 
 def run(folder, *overrides):
     """Train into `folder`, without the report, which takes longer than these runs do."""
-    with mock.patch("trainers.tracking.write_report"):
+    with mock.patch("trainers.run.tracking.write_report"):
         return train(load_config(None, [*overrides, f"output_dir={folder}"]))
 
 

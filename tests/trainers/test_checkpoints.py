@@ -12,7 +12,7 @@ from replay import ReplayError
 from tests.models import DATA
 from tests.trainers.runs import assert_same_weights, distance, mean_id, rows, run, untimed
 from trainers import load_config, policy, train
-from trainers.checkpoints import Progress, read_progress
+from trainers.checkpoint import Progress, read_progress
 
 
 def noisy(completion_ids):

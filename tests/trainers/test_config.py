@@ -10,8 +10,8 @@ from replay.losses import PPO, Truncate
 from trainers import load_config
 from trainers.cli import main
 from trainers.config.load import dump_config
+from trainers.config.objective import build_objective
 from trainers.config.reference import markdown, sections
-from trainers.objective import build_objective
 
 ROOT = Path(__file__).parents[2]
 NAMED = ["model.name=some/model", "data.prompts=some/data"]

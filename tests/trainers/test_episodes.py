@@ -6,9 +6,9 @@ from replay import Experience, ReplayError, ReplayWarning, Sampling
 from tests.trainers.runs import END, ascii_tokenizer, write_lines
 from trainers import load_config
 from trainers.config.schema import DataConfig
-from trainers.sources.episodes import Player
-from trainers.sources.order import DataOrder
-from trainers.sources.prompts import Prompt, Prompts
+from trainers.data.episodes import Player
+from trainers.data.order import DataOrder
+from trainers.data.prompts import Prompt, Prompts
 
 TOKENIZER = ascii_tokenizer()
 ROWS = [{"prompt": "one", "answer": "a"}, {"prompt": "two", "answer": "b"}]

@@ -13,8 +13,8 @@ import torch
 import replay
 from tests.models import GRANITE, GRANITE_ROLLOUTS
 from tests.trainers.runs import ONE_SGD_STEP, assert_same_weights, rows, run
-from trainers import maths
 from trainers.cli import main
+from trainers.tasks import maths
 
 ROOT = Path(__file__).parents[2]
 LAUNCH = (sys.executable, "-m", "accelerate.commands.launch")

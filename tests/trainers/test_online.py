@@ -12,8 +12,8 @@ from replay import ReplayError, ReplayWarning
 from replay.metrics import describe
 from tests.models import tiny_model
 from tests.rollout_factory import sample_experiences
+from tests.samplers.servers import FakeSglang, FakeVllm
 from tests.trainers.runs import rows, run
-from tests.trainers.samplers.servers import FakeSglang, FakeVllm
 
 
 def test_reward_rises_and_is_evaluated_on_schedule(shop, tmp_path, capsys):

@@ -11,9 +11,9 @@ import pytest
 from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin
 
 from replay import ReplayError
+from replay.distributed import rank
 from tests.distributed import run_ranks
 from tests.trainers.runs import ONE_SGD_STEP, assert_same_weights, distance, mean_id, rows, run, untimed
-from trainers.ranks import rank
 
 NORMALISED = "loss={weight: {name: truncate, normalize: true}, kl: {coef: 0.1}, load_balancing: 0.1}"
 # With a tiny epsilon, Adam blows the rounding error of a gradient near 0 up into a whole step.
@@ -36,7 +36,7 @@ def sharded():
         assert accelerator.is_fsdp2
         return accelerator
 
-    with mock.patch("trainers.launch.Accelerator", build):
+    with mock.patch("trainers.parallel.Accelerator", build):
         yield
 
 

@@ -4,10 +4,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from replay import Experience, ReplayError, ReplayWarning
-from trainers import load_config, maths
-from trainers.calculator import environment
-from trainers.sources.base import Episode
-from trainers.sources.rewards import Rewards
+from trainers import load_config
+from trainers.data.base import Episode
+from trainers.data.rewards import Rewards
+from trainers.tasks import maths
+from trainers.tasks.calculator import environment
 
 
 def trl_style(prompts, completions, completion_ids, trainer_state, log_metric, log_extra, level, **_):

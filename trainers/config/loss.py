@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from trainers.config.base import Section
+from replay.settings import Section
 
 Part = str | dict[str, Any]
 

@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from trainers.config.base import Section
+from replay.samplers.config import SamplerConfig
+from replay.settings import Section
 from trainers.config.loss import LossConfig
-from trainers.samplers.config import SamplerConfig
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from trainers import ranks
+from replay import distributed
+from replay.samplers import derive_seed
 from trainers.config.schema import Config
-from trainers.console import counting, say
 from trainers.quickstart.task import DIGITS, END, PAD, VOCABULARY, build_tokenizer, problems
-from trainers.samplers import derive_seed
+from trainers.run.console import counting, say
 
 _WARM_UP_STEPS, _WARM_UP_BATCH = 250, 64
 # The warm-up gets each digit wrong this often, which leaves reinforcement learning something to fix.
@@ -23,7 +23,7 @@ def prepare(config: Config, run_folder: Path, reuse: bool) -> Config:
     """A collective. `config`, pointed at the model and the prompts, which are built unless a resumed run has them."""
     folder = run_folder / "quickstart"
     if not reuse:
-        ranks.on_main_rank(lambda: _write(folder, config.seed))
+        distributed.on_main_rank(lambda: _write(folder, config.seed))
     return config.model_copy(
         update={
             "model": config.model.model_copy(update={"name": str(folder / "model")}),

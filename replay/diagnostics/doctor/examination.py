@@ -20,12 +20,12 @@ from replay.diagnostics.doctor.selection import default_budget, select
 from replay.diagnostics.doctor.summary import disagreement_by_layer, remedy, scored_sample, worst_tokens
 from replay.diagnostics.doctor.table import KINDS, Table, columns_for
 from replay.errors import ReplayError
+from replay.models.wrappers import language_model
 from replay.rollouts import Batch, Experience, load
 from replay.rollouts.advice import how_to_get
-from replay.rollouts.values import integer
 from replay.routing import find_routers
-from replay.scoring.model import language_model
 from replay.scoring.validation import check_inputs
+from replay.values import integer
 
 
 def doctor(

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from replay.diagnostics.doctor.precision import is_half, rounding_noise, widened
 from replay.diagnostics.doctor.table import Table, tabulate
+from replay.models.wrappers import input_device, unwrap
 from replay.precision import emulated_half_matmuls
 from replay.rollouts import Experience, collate
 from replay.scoring import HeadInputs, head_inputs
 from replay.scoring.head import LinearHead
-from replay.scoring.model import input_device, unwrap
 
 _PADDED_TOKENS_AT_ONCE = 4096
 
@@ -104,7 +104,7 @@ class Runner:
         while self._any_rank_has_work(False):
             self._dummy_pass()
         for module in self._sharded:
-            module.reshard()  # type: ignore[operator]  # with no backward pass to come, the root would stay gathered
+            module.reshard()
 
 
 def _unlabelled(experience: Experience) -> Experience:

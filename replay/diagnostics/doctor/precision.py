@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from replay.scoring.model import text_config
+from replay.models.wrappers import text_config
 
 _HALF = (torch.bfloat16, torch.float16)
 # One rounding to bf16 has a relative error of about 0.0017. A hooked output stands for the two or three roundings

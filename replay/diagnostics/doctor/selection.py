@@ -7,9 +7,9 @@ from dataclasses import replace
 from torch import nn
 
 from replay.errors import ReplayError
+from replay.models.wrappers import input_device
 from replay.rollouts import Experience
-from replay.rollouts.values import brief
-from replay.scoring.model import input_device
+from replay.values import brief
 
 _LARGE_MODEL = 10**8
 _NEIGHBOURS = 4  # taken together, because a group's samples are stored side by side and share their prompt

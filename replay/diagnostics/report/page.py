@@ -12,8 +12,8 @@ from typing import Any
 from replay.diagnostics.report.figures import colour
 from replay.diagnostics.report.layout import as_text, healthy_range, is_healthy
 from replay.diagnostics.report.runs import Run
-from replay.diagnostics.report.snapshot import write_whole
 from replay.diagnostics.report.text import visible
+from replay.io import write_atomically
 
 _LOWER, _HIGHER = "239 68 68", "37 99 235"
 
@@ -55,7 +55,7 @@ def write_page(template: str, path: str | Path, **context: Any) -> Path:
     page = environment.get_template(template).render(
         style=(assets / "report.css").read_text(encoding="utf-8"), scripts=scripts, policy=_policy(scripts), **context
     )
-    write_whole(Path(path), page)
+    write_atomically(Path(path), page)
     return Path(path)
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import ClassVar, Self
 
 from replay.errors import ReplayError
+from replay.io import write_atomically
 from replay.metrics import Histogram
 
 VERSION = 1
@@ -78,7 +79,7 @@ class Snapshot:
             raise ValueError("log_ratios needs one more edge than it has counts")
 
     def save(self, path: Path) -> None:
-        write_whole(path, json.dumps({"version": VERSION, **asdict(self)}, separators=(",", ":")) + "\n")
+        write_atomically(path, json.dumps({"version": VERSION, **asdict(self)}, separators=(",", ":")) + "\n")
 
     @classmethod
     def load(cls, path: Path) -> Self:
@@ -100,17 +101,3 @@ class Snapshot:
             first = error.errors()[0]
             where = ".".join(map(str, first["loc"])) or "the top level"
             raise ReplayError(f"{path} is not a token sample: at {where}, {first['msg']}. {cure}") from error
-
-
-def write_whole(path: Path, text: str) -> None:
-    """Readers see the old file or the new one, never a part."""
-    partial = path.parent / f".{path.name}.partial"
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_text(text, encoding="utf-8")
-        try:
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise ReplayError(f"Cannot write {path}: {error.strerror}. Choose a writable path for the file.") from error

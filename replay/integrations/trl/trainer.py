@@ -46,7 +46,7 @@ class ReplayGRPOTrainer(GRPOTrainer):
 
     Args:
         recipe: The loss: a `replay.losses.Recipe`, or a preset's name.
-        sampler: One from `trainers.samplers`, or any object with their `version`, `push`, `generate` and
+        sampler: One from `replay.samplers`, or any object with their `version`, `push`, `generate` and
             `take_metrics`. It samples with the `GRPOConfig`'s settings, and gets the weights whenever they changed.
         rollout_func: `(prompts, trainer)` to one `Experience` per prompt, or to TRL's dict of lists, which may also
             hold `routed_experts`, `support`, `sampling`, `logprob_kind` and `weight_versions`.

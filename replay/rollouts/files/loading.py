@@ -17,8 +17,8 @@ from replay.rollouts.formats.request import Request, media_in
 from replay.rollouts.formats.text import parse_text
 from replay.rollouts.formats.trinity import is_trinity
 from replay.rollouts.groups import prompt_label
-from replay.rollouts.sampling import Sampling
-from replay.rollouts.values import brief, first, get, located
+from replay.sampling import Sampling
+from replay.values import brief, first, get, located
 
 _RECORD_FIELDS = ("request", "response", "reward", "rewards", "group")
 

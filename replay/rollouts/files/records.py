@@ -12,7 +12,7 @@ from typing import IO, Any, NamedTuple
 
 from replay.errors import ReplayError
 from replay.rollouts.formats.text import SSE_LINE, refuse_pickle
-from replay.rollouts.values import get
+from replay.values import get
 
 _DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"\xfd7zXZ": lzma.open, b"BZh": bz2.open}
 _OTHER_ARCHIVES = {b"PK\x03\x04": "a zip archive or a torch.save file", b"\x28\xb5\x2f\xfd": "compressed with zstd"}

@@ -11,9 +11,9 @@ from replay.errors import ReplayError
 from replay.rollouts.experience import Experience
 from replay.rollouts.formats.arrays import from_bytes
 from replay.rollouts.routes import NOT_RECORDED, check_route_shape
-from replay.rollouts.sampling import Sampling
 from replay.rollouts.support import Support
-from replay.rollouts.values import brief
+from replay.sampling import Sampling
+from replay.values import brief
 
 FORMAT_VERSION = 1
 VERSION_COLUMN = "replay_format_version"

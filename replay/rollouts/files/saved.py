@@ -1,10 +1,8 @@
 """The saved form: a Hugging Face dataset with one row per experience, in an Arrow or a Parquet file."""
 
 import os
-import secrets
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -12,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from replay.errors import ReplayError
+from replay.io import atomic_file
 from replay.rollouts.experience import Experience, relabel
 from replay.rollouts.files import rows
 from replay.rollouts.files.paths import PathLike
-from replay.rollouts.values import brief, located, untrusted
+from replay.values import brief, located, untrusted
 
 FILE_IN_FOLDER = "rollouts.arrow"
 _PARQUET_MAGIC, _ARROW_MAGIC = b"PAR1", b"\xff\xff\xff\xff"
@@ -32,22 +31,8 @@ def save(experiences: Iterable[Experience], path: PathLike) -> None:
     its folder: `load` reads them all.
     """
     target = saved_file(path)
-    partial = target.with_name(f".{secrets.token_hex(8)}.partial")
-    new_folder = not target.parent.exists()
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("xb") as file:
-            _write(experiences, file, parquet=target.suffix.lower() == ".parquet")
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(target)
-    except OSError as error:
-        raise ReplayError(f"Cannot write {target}: {error.strerror or error}.") from error
-    finally:
-        with suppress(OSError):
-            partial.unlink()
-            if new_folder:
-                target.parent.rmdir()
+    with atomic_file(target) as file:
+        _write(experiences, file, parquet=target.suffix.lower() == ".parquet")
 
 
 def saved_file(path: PathLike) -> Path:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from replay.errors import ReplayError
-from replay.rollouts.values import as_list, brief, integer
+from replay.values import as_list, brief, integer
 
 
 @dataclass(frozen=True, repr=False)

@@ -11,7 +11,7 @@ from replay.rollouts.formats.arrays import unpack
 from replay.rollouts.formats.logprobs import Logprobs, read_logprobs
 from replay.rollouts.formats.request import Request
 from replay.rollouts.formats.sample import Sample
-from replay.rollouts.values import as_list, as_mapping, first, get, token_ids
+from replay.values import as_list, as_mapping, first, get, token_ids
 
 _SGLANG_CHOICE_KEYS = ("meta_info", "matched_stop", "response_token_ids")
 

@@ -12,9 +12,9 @@ from replay.rollouts.formats.request import Request, media_in
 from replay.rollouts.formats.routes import ModelShape, read_routes
 from replay.rollouts.formats.sample import Sample
 from replay.rollouts.routes import pad_front
-from replay.rollouts.sampling import Sampling
 from replay.rollouts.spans import as_weight_spans
-from replay.rollouts.values import brief, first, floats, get, token_ids
+from replay.sampling import Sampling
+from replay.values import brief, first, floats, get, token_ids
 
 
 def complete(

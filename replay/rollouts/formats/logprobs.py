@@ -9,7 +9,7 @@ import numpy as np
 
 from replay.errors import ReplayError
 from replay.rollouts.formats.members import Candidates
-from replay.rollouts.values import as_list, as_mapping, brief, get, token_ids
+from replay.values import as_list, as_mapping, brief, get, token_ids
 
 _ID_STRING = re.compile(r"token_id:(-?[0-9]{1,12})")
 

@@ -9,7 +9,7 @@ from replay.errors import ReplayError
 from replay.rollouts.experience import LOGPROB_SENTINEL
 from replay.rollouts.formats.arrays import unpack
 from replay.rollouts.support import Support, check_holds_sampled, member_rows
-from replay.rollouts.values import first, floats, get, integers, token_ids
+from replay.values import first, floats, get, integers, token_ids
 
 MASS_TOLERANCE = 1e-4
 # Rounding can leave a certain token's logprob a little above 0.

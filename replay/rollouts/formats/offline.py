@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from replay.errors import ReplayError
-from replay.rollouts.values import get
+from replay.values import get
 
 
 def is_request_output(value: Any) -> bool:

@@ -11,7 +11,7 @@ from replay.rollouts.formats import members
 from replay.rollouts.formats.arrays import from_base64, from_bytes, unpack
 from replay.rollouts.formats.sample import Sample
 from replay.rollouts.support import Support
-from replay.rollouts.values import any_tensor, as_mapping, brief, first, get, integer, token_ids
+from replay.values import any_tensor, as_mapping, brief, first, get, integer, token_ids
 
 _COMPACT_FORMAT = "u32-f32-le-v1"
 _COMPACT_HIGHEST_LOGPROB = 1e-6

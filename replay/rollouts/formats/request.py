@@ -10,8 +10,8 @@ import numpy as np
 from replay.errors import ReplayError, warn_once
 from replay.rollouts.formats.sample import Sample
 from replay.rollouts.formats.text import parse_text
-from replay.rollouts.sampling import Sampling
-from replay.rollouts.values import as_mapping, brief, first, get, integer, located
+from replay.sampling import Sampling
+from replay.values import as_mapping, brief, first, get, integer, located
 
 _SETTINGS = tuple(field.name for field in fields(Sampling))
 _FROM_CHECKPOINT = ("top_k", "top_p", "min_p", "repetition_penalty")

@@ -8,7 +8,7 @@ import numpy as np
 from replay.errors import ReplayError
 from replay.rollouts.formats.arrays import NPY_MAGIC, Base64, from_base64, from_bytes, from_npy, from_packed
 from replay.rollouts.routes import MAX_EXPERT_ID, check_expert_range, check_route_shape, pad_front
-from replay.rollouts.values import brief, first, get, integer, integers
+from replay.values import brief, first, get, integer, integers
 
 _NAME = "routed_experts"
 _TOP_K_NAMES = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_top_k", "moe_k")

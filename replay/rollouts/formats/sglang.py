@@ -11,7 +11,7 @@ from replay.rollouts.formats.arrays import unpack
 from replay.rollouts.formats.logprobs import Logprobs
 from replay.rollouts.formats.sample import UNFINISHED, Sample
 from replay.rollouts.support import Support
-from replay.rollouts.values import as_list, as_mapping, brief, first, floats, get, integer, integers, token_ids
+from replay.values import as_list, as_mapping, brief, first, floats, get, integer, integers, token_ids
 
 _OLD_REASONS = {"finish_matched": "stop", "finish_length": "length", "finish_abort": "abort"}
 _MASK, _MASK_LOGPROBS = "output_token_sampling_mask", "output_token_sampling_logprobs"

@@ -7,7 +7,7 @@ from replay.errors import ReplayError
 from replay.rollouts.formats import offline, sglang, trinity
 from replay.rollouts.formats.sample import UNFINISHED
 from replay.rollouts.formats.text import DONE, EventParser, Text
-from replay.rollouts.values import as_list, as_mapping, brief, first, get, integer, untrusted
+from replay.values import as_list, as_mapping, brief, first, get, integer, untrusted
 
 _CHOICE_DELTAS = ("token_ids", "response_token_ids", "sampling_mask")
 _META_DELTAS = (

@@ -10,7 +10,7 @@ from typing import Any
 
 from replay.errors import ReplayError
 from replay.rollouts.formats.arrays import Decoded, from_base64
-from replay.rollouts.values import brief
+from replay.values import brief
 
 Text = str | bytes | bytearray | memoryview
 DONE = object()

@@ -8,7 +8,7 @@ from replay.errors import ReplayError
 from replay.rollouts.experience import Experience
 from replay.rollouts.formats.routes import ModelShape
 from replay.rollouts.routes import NOT_RECORDED
-from replay.rollouts.values import as_mapping, get, integer, integers, token_ids
+from replay.values import as_mapping, get, integer, integers, token_ids
 
 _KEPT_IN_INFO = ("messages", "tools", "prompt_text", "response_text", "metrics", "truncate_status")
 

@@ -1,0 +1,115 @@
+"""The private names of torch, transformers and accelerate that the toolkit needs. After an upgrade, look here first."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+
+__all__ = [
+    "TorchDispatchMode",
+    "tree_flatten",
+    "tree_leaves",
+    "tree_map_only",
+    "tree_unflatten",
+    "without_dispatch_modes",
+]
+
+# Unlike torch.compiler.disable, this does not import the compiler.
+never_compiled = torch._disable_dynamo
+without_tensor_subclasses = torch._C.DisableTorchFunctionSubclass
+embedding_bag_weight_gradient = torch.ops.aten._embedding_bag_per_sample_weights_backward
+
+# The children through which torch.compile, activation checkpointing and FSDP1 hold the module that they wrap.
+COMPILED_CHILD = "_orig_mod"
+WRAPPED_CHILDREN = (COMPILED_CHILD, "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+
+
+def cpu_has_bf16() -> bool:
+    return torch.backends.mkldnn.is_available() and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+def in_backward() -> bool:
+    """Whether this forward pass is a checkpoint's second run."""
+    return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
+
+
+def in_checkpoint() -> bool:
+    """Whether this forward pass is a checkpoint's first run."""
+    if torch.compiler.is_compiling():
+        return False
+    # Reentrant checkpoints are autograd Functions, whose forward also turns forward-mode differentiation off.
+    if not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled():
+        return True
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
+
+
+def children(module: nn.Module) -> dict[str, Any]:
+    """The module's own table of children. `getattr` would also find what a wrapper forwards."""
+    return module._modules
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def own_state(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """The module's entries of a state dict, without its children's and without running any hook."""
+    for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+        if tensor is not None and name not in module._non_persistent_buffers_set:
+            yield name, tensor
+
+
+def is_compiled_itself(module: nn.Module) -> bool:
+    return (
+        COMPILED_CHILD in module._modules
+        or module._compiled_call_impl is not None
+        or hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable")
+    )
+
+
+def is_sharded_by_fsdp(module: nn.Module) -> bool:
+    return hasattr(module, "_get_fsdp_state")
+
+
+def forward_attribute(module: nn.Module) -> str:
+    """Where the module keeps its computation. accelerate's device_map wraps it, to move inputs and weights."""
+    return "_old_forward" if hasattr(module, "_hf_hook") else "forward"
+
+
+def is_autocast_by_accelerate(module: nn.Module) -> bool:
+    return "_original_forward" in vars(module)
+
+
+def reset_accelerate() -> None:
+    """accelerate keeps the precision in a singleton, and would refuse the next run of this process another one."""
+    from accelerate.state import AcceleratorState
+
+    AcceleratorState._reset_state()
+
+
+def attention_kind(config: Any) -> str:
+    """The `attn_implementation` in use."""
+    return config._attn_implementation
+
+
+def is_stateful(model: Any) -> bool:
+    return getattr(model, "_is_stateful", False)
+
+
+def fp32_patterns(model: Any) -> list[str]:
+    """Patterns for the names of the tensors that `from_pretrained` keeps in fp32 under bf16."""
+    return list(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+
+
+def from_config(architecture: Any, config: Any, dtype: torch.dtype) -> Any:
+    return architecture._from_config(config, dtype=dtype)
+
+
+def copy_checkpoint_layout(source: Any, target: Any) -> None:
+    """Make `target.save_pretrained` name and split tensors as the checkpoint that `source` was loaded from."""
+    target._weight_conversions = getattr(source, "_weight_conversions", None)

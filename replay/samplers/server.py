@@ -1,0 +1,199 @@
+"""What sampling from vLLM and from SGLang have in common."""
+
+import asyncio
+from abc import abstractmethod
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch.distributed as dist
+from torch import nn
+
+from replay.errors import ReplayError
+from replay.rollouts import Experience, Sampling, WeightSpan
+from replay.routing import find_routers
+from replay.samplers.base import Request
+from replay.samplers.config import SamplerConfig
+from replay.samplers.connection import Connection, Transient
+from replay.samplers.engine import EngineSampler, Lost
+from replay.samplers.staging import Staging
+
+
+class Aborted(Transient):
+    """The engine answered 200, but cut the sample short."""
+
+
+class ServerSampler(EngineSampler):
+    """Token ids in, token ids out, one request per sample. Every rank samples; rank 0 alone controls the server."""
+
+    engine: ClassVar[str]
+    default_url: ClassVar[str]
+    generate_path: ClassVar[str]
+    health_path: ClassVar[str]
+
+    def __init__(
+        self, config: SamplerConfig, policy: nn.Module, stop_token_ids: Collection[int], output_dir: Path
+    ) -> None:
+        super().__init__(config, policy, stop_token_ids)
+        self._wants_routes = config.routes and bool(find_routers(policy))
+        self._leads = not dist.is_initialized() or dist.get_rank() == 0
+        self._staging = Staging(config.server, output_dir)
+        self._server = Connection(config.server, self.engine, self.default_url, lambda: self._counts.update(retries=1))
+        try:
+            self._inspect_server()
+        except BaseException:
+            self._server.close()
+            raise
+
+    @abstractmethod
+    def _inspect_server(self) -> None:
+        """Learn its context length, and name a flag that it lacks before any weights are written."""
+
+    @abstractmethod
+    def _payload(self, request: Request) -> dict[str, Any]:
+        """The body to send. Raises if this server cannot sample and record as asked."""
+
+    @abstractmethod
+    def _decode(self, request: Request, payload: dict[str, Any], reply: Any) -> Experience:
+        """Raises `Aborted` for a sample that was cut short."""
+
+    @abstractmethod
+    def _load(self, folder: Path, label: str) -> None:
+        """Pause, load, label, clear the prefix cache, resume.
+
+        A failure leaves the server paused, since its weights may be half loaded. The next run resumes it.
+        """
+
+    def push(self, policy: nn.Module, version: int) -> None:
+        self.version = None
+        weights = self._staging.gather(policy, keep=self._leads)
+        if dist.is_initialized():
+            dist.barrier()  # pausing would abort the samples of a rank that is still drawing
+        failure = None
+        if self._leads:
+            try:
+                folder = self._staging.write(policy, weights, version)
+                self._load(folder, str(version))
+                self._staging.keep_only(folder)
+            except Exception as error:
+                failure = error
+        _raise_on_every_rank(failure)
+        self.version = version
+
+    def close(self) -> None:
+        self._server.close()
+        if self._leads:
+            self._staging.keep_only(None)
+
+    def _draw(self, requests: Sequence[Request]) -> list[Experience | Lost]:
+        payloads = [self._payload(request) for request in requests]
+        return self._server.run(self._draw_all(requests, payloads))
+
+    async def _draw_all(self, requests: Sequence[Request], payloads: list[dict[str, Any]]) -> list[Experience | Lost]:
+        tasks = [asyncio.create_task(self._draw_one(*pair)) for pair in zip(requests, payloads, strict=True)]
+        try:
+            return await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _draw_one(self, request: Request, payload: dict[str, Any]) -> Experience | Lost:
+        try:
+            return await self._server.with_retries(lambda: self._attempt(request, payload))
+        except Transient as error:
+            try:
+                await self._server.send(self.health_path, expect_json=False)
+            except Transient:
+                raise self._server.gave_up(error) from None
+            return Lost(f"{self._server.name} failed every attempt: {error}")
+
+    async def _attempt(self, request: Request, payload: dict[str, Any]) -> Experience:
+        reply = await self._server.send(self.generate_path, payload)
+        if not isinstance(reply, dict) or reply.get("error"):
+            raise Transient(f"{self.generate_path} answered {self._server.quote(str(reply))}")
+        try:
+            experience = self._decode(request, payload, reply)
+        except Aborted:
+            self._counts["aborted_samples"] += 1
+            raise
+        if experience.finish_reason not in ("stop", "length"):
+            raise Transient(f"the sample ended with {self._server.quote(str(experience.finish_reason))}")
+        if self._wants_routes and experience.routed_experts is None:
+            raise self._lacks_routes()
+        return self._with_version(experience)
+
+    def _with_version(self, experience: Experience) -> Experience:
+        label = str(self.version)
+        if not experience.weight_versions:
+            return replace(experience, weight_versions=(WeightSpan(label, 0, experience.completion_length),))
+        self._check_label(*(span.version for span in experience.weight_versions), expected=label)
+        return experience
+
+    def _check_label(self, *found: Any, expected: str) -> None:
+        for label in found:
+            if label != expected:
+                raise ReplayError(
+                    f"{self._server.name} is on weights {self._server.quote(str(label))}, but version {expected} "
+                    "was pushed. It has restarted, another run is using it, or the URL leads to several servers."
+                )
+
+    def _wants_support(self, sampling: Sampling) -> bool:
+        if not (self._config.support and sampling.truncates):
+            return False
+        if sampling.top_k is None:
+            raise ReplayError(
+                f"{self.engine} records the support only when top_k is set. Add a top_k that top_p and min_p rarely "
+                "reach, such as 512, or set sampler.support=false."
+            )
+        return True
+
+    def _sampling_fields(self, sampling: Sampling) -> dict[str, Any]:
+        """Neutral values too: an engine may fill an omitted one from the checkpoint's generation config."""
+        return {
+            "temperature": sampling.temperature,
+            "top_k": sampling.top_k or -1,
+            "top_p": sampling.top_p,
+            "min_p": sampling.min_p,
+            "repetition_penalty": sampling.repetition_penalty,
+            "presence_penalty": sampling.presence_penalty,
+            "frequency_penalty": sampling.frequency_penalty,
+            "logit_bias": {str(token): bias for token, bias in dict(sampling.logit_bias).items()} or None,
+            "stop_token_ids": self._stop_token_ids,
+            "n": 1,
+        }
+
+    def _lacks_routes(self) -> ReplayError:
+        return ReplayError(
+            f"{self._server.name} returns no routed experts. Start it with --enable-return-routed-experts, "
+            "or set sampler.routes=false."
+        )
+
+    def _load_failed(self, error: ReplayError, folder: Path) -> ReplayError:
+        return ReplayError(
+            f"The weights did not load. The server must serve the policy's architecture and be able to read {folder} "
+            f"(sampler.server.weights_dir). {error}"
+        )
+
+    def _field(self, reply: Any, *path: str | int) -> Any:
+        """A part of a reply that this engine always sends."""
+        try:
+            for step in path:
+                reply = reply[step]
+        except (LookupError, TypeError):
+            raise ReplayError(
+                f"A reply from {self._server.name} lacks {'.'.join(map(str, path))}. "
+                f"Check that sampler.server.url leads to a recent {self.engine} server."
+            ) from None
+        return reply
+
+
+def _raise_on_every_rank(failure: Exception | None) -> None:
+    """Rank 0's outcome becomes everyone's. The others would otherwise wait in their next collective for ever."""
+    message = [None if failure is None else str(failure)]
+    if dist.is_initialized():
+        dist.broadcast_object_list(message, src=0)
+    if failure is not None:
+        raise failure
+    if message[0] is not None:
+        raise ReplayError(message[0])

@@ -1,0 +1,396 @@
+import json
+import logging
+import lzma
+import threading
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from pydantic import ValidationError
+from safetensors.torch import load_file
+
+import replay
+from replay import ReplayError, Sampling
+from replay.errors import ReplayWarning
+from replay.routing import record_routes
+from replay.samplers import SamplerConfig, build_sampler, connection
+from tests.models import GRANITE_ROLLOUTS, tiny_model
+from tests.samplers.reference import PROMPTS, completion, gap, perturb, plain_logits, requests
+from tests.samplers.servers import FakeSglang, FakeVllm
+
+both = pytest.mark.parametrize("fake", [FakeVllm, FakeSglang])
+ONE = requests(prompts=PROMPTS[:1], max_new_tokens=2)
+KEY = "sk-not-a-real-key"
+
+
+@pytest.fixture(scope="module")
+def model():
+    return tiny_model()
+
+
+@pytest.fixture(autouse=True)
+def no_pause_between_attempts(monkeypatch):
+    monkeypatch.setattr(connection, "FIRST_DELAY", 0.0)
+
+
+@pytest.fixture
+def connect(model, tmp_path):
+    """Gives a sampler for a fake server, and closes both after the test.
+
+    Both start as if the server's own weights had been pushed as version 0, which saves most tests a checkpoint.
+    """
+    with ExitStack() as stack:
+
+        def connect(fake, *, policy=model, server=None, **settings):
+            stack.enter_context(fake)
+            server = {"url": fake.url, "weights_dtype": "float32", "retries": 2, **(server or {})}
+            config = SamplerConfig(kind=fake.kind, server=server, **settings)
+            sampler = stack.enter_context(build_sampler(config, policy, stop_token_ids=[2], output_dir=tmp_path))
+            sampler.version, fake.version = 0, "0"
+            return sampler
+
+        yield connect
+
+
+@both
+def test_samples_carry_the_pushed_weights_logprobs_routes_and_version(fake, model, connect):
+    policy = tiny_model(seed=1)
+    sampler = connect(fake(model), policy=policy)
+    sampler.push(policy, 7)
+    experiences = sampler.generate(requests(max_new_tokens=2))
+    assert [sample.tokens[: sample.prompt_length].tolist() for sample in experiences] == PROMPTS
+    assert gap(policy, experiences) < 1e-4
+    for experience in experiences:
+        with torch.no_grad(), record_routes(policy) as run:
+            policy(experience.tokens[None, :-1])
+        assert torch.equal(experience.routed_experts, run.routes[0].short())
+        assert experience.weight_versions == (("7", 0, experience.completion_length),)
+    batch = replay.collate(experiences)
+    assert (replay.score(policy, batch).logprobs - batch.sampler_logprobs)[batch.mask].abs().max() < 1e-4
+
+
+def test_a_real_vllm_reply_is_read_and_the_fake_sends_no_field_that_it_lacks(connect):
+    with lzma.open(GRANITE_ROLLOUTS) as file:
+        record = json.loads(file.readline())
+    real = {**record["response"], "choices": record["response"]["choices"][:1]}
+    choice = real["choices"][0]
+    shape = {"vocab_size": 49155, "num_hidden_layers": 24, "num_local_experts": 32, "num_experts_per_tok": 8}
+    granite_shaped = tiny_model("granitemoe", intermediate_size=4, **shape)
+    server = FakeVllm(tiny_model(), context_length=512)
+    sampler = connect(server, policy=granite_shaped)
+    _, imitation = server.generate(next(body for path, body in server.calls if path == server.generate_path), False)
+    assert set(imitation) <= set(real)
+    assert set(imitation["choices"][0]) <= set(choice)
+
+    choice["weight_versions"][0]["version"] = "0"
+    server.faults = [real]
+    prompt = record["request"]["token_ids"]
+    (experience,) = sampler.generate(requests(Sampling(1.0, 50, 0.95), prompts=[prompt], max_new_tokens=96))
+    assert experience.tokens.tolist() == prompt + choice["token_ids"]
+    assert experience.routed_experts.shape == (len(experience.tokens) - 1, 24, 8)
+    assert experience.support.counts.tolist() == [len(row) for row in choice["sampling_mask"]]
+
+
+@both
+def test_neutral_settings_are_spelt_out_so_that_the_checkpoint_cannot_fill_them_in(fake, model, connect):
+    server = fake(model, masks=False) if fake is FakeVllm else fake(model)
+    experiences = connect(server, top_logprobs=3).generate(requests(Sampling(), max_new_tokens=2))
+    neutral = {"temperature": 1, "top_k": -1, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
+    neutral |= {"presence_penalty": 0, "frequency_penalty": 0, "logit_bias": None, "stop_token_ids": [2]}
+    assert neutral.items() <= server.calls[-1][1]["sampling_params"].items()
+    assert gap(model, experiences) < 1e-4
+    assert not any(experience.support.replayed for experience in experiences)
+
+
+@both
+def test_member_logprobs_cover_the_support(fake, model, connect):
+    (experience,) = connect(fake(model), top_logprobs=12).generate(ONE)
+    masses = [row.exp().sum() for row in experience.support.logprobs.split(experience.support.counts.tolist())]
+    torch.testing.assert_close(torch.stack(masses), torch.ones(len(masses)))
+
+
+@both
+def test_greedy_evaluation_works_on_a_server_that_returns_masks(fake, model, connect):
+    (experience,) = connect(fake(model)).generate(requests(Sampling(0.0), prompts=PROMPTS[:1]))
+    assert torch.equal(completion(experience), plain_logits(model, experience).argmax(-1))
+
+
+@both
+def test_a_later_turn_fetches_only_new_routes(fake, model, connect):
+    sampler = connect(fake(model))
+    (first,) = sampler.generate(ONE)
+    later = {"prompts": [[*first.tokens.tolist(), 21, 22]], "max_new_tokens": 2}
+    second, whole = sampler.generate(requests(routes_from=len(first.tokens) - 1, **later) + requests(**later))
+    assert (second.routed_experts[: len(first.tokens) - 1] == -1).all()
+    assert torch.equal(replay.join([first, second]).routed_experts, whole.routed_experts)
+
+
+@both
+def test_what_is_not_wanted_is_not_kept(fake, model, connect):
+    (experience,) = connect(fake(model), routes=False, support=False).generate(ONE)
+    assert (experience.routed_experts, experience.support) == (None, None)
+    assert experience.logprob_kind == ("processed" if fake is FakeVllm else "tempered")
+
+
+@both
+def test_a_dense_model_needs_no_routes(fake, connect):
+    dense = tiny_model("llama")
+    assert gap(dense, connect(fake(dense), policy=dense).generate(ONE)) < 1e-4
+
+
+@both
+def test_the_servers_context_length_shortens_one_sample_and_loses_another(fake, model, connect):
+    sampler = connect(fake(model, context_length=5))
+    with pytest.warns(ReplayWarning, match="fills the context"):
+        shortened, lost = sampler.generate(requests(prompts=PROMPTS[:2]))
+    assert (len(shortened.tokens), lost) == (5, None)
+
+
+def test_requests_overlap_up_to_the_limit(model, connect):
+    server, in_pairs = FakeVllm(model), threading.Barrier(2, timeout=60)
+    sampler = connect(server, server={"concurrency": 2})
+    before, arrived = len(server.calls), []
+    server.before_generate = lambda: (arrived.append(len(server.calls) - before), in_pairs.wait())
+    assert None not in sampler.generate(requests(max_new_tokens=1))
+    assert max(arrived[:2]) == 2
+
+
+# Faults while sampling
+
+
+@both
+def test_transient_faults_are_retried_counted_and_leave_no_trace_in_the_sample(fake, model, connect):
+    server = fake(model)
+    sampler = connect(server, server={"retries": 7})
+    (clean,) = sampler.generate(ONE)
+    server.faults = [503, "drop", "cut", "abort", 429, 500, {"error": {"message": "engine died"}}]
+    (retried,) = sampler.generate(ONE)
+    assert torch.equal(retried.tokens, clean.tokens)
+    counts = {"tokens": 4, "retries": 7, "aborted_samples": 1, "failed_samples": 0}
+    assert dict(sampler.take_metrics()) == {f"sampler/{name}": count for name, count in counts.items()}
+
+
+@both
+@pytest.mark.parametrize("fault", ["abort", 503])
+def test_a_sample_that_keeps_failing_is_lost_alone(fake, fault, model, connect):
+    server = fake(model)
+    sampler = connect(server, server={"concurrency": 1})
+    server.faults = [None, fault, fault, fault]
+    with pytest.warns(ReplayWarning, match="failed every attempt"):
+        results = sampler.generate(requests(max_new_tokens=1))
+    assert [result is None for result in results] == [False, True, False, False]
+    assert sampler.take_metrics()["sampler/failed_samples"] == 1
+
+
+@pytest.mark.filterwarnings("ignore::replay.errors.ReplayWarning")
+def test_a_sample_that_sglang_ended_for_nan_is_drawn_again(model, connect):
+    server = FakeSglang(model)
+    sampler = connect(server)
+    sampler.generate(ONE)
+    _, broken = server.generate(server.calls[-1][1], False)
+    broken["meta_info"]["finish_reason"] = {"type": "stop", "matched": "NaN happened"}
+    server.faults = [broken]
+    assert sampler.generate(ONE)[0].finish_reason == "length"
+
+
+def test_a_request_times_out(model):
+    with FakeVllm(model) as server:
+        server.faults = ["hang"]
+        config = SamplerConfig(server={"url": server.url, "timeout": 0.05, "retries": 0}).server
+        link = connection.Connection(config, "vLLM", "", lambda: None)
+        with pytest.raises(ReplayError, match=r"no reply in 0.05 s \(sampler.server.timeout\)"):
+            link.call(server.generate_path, {})
+        link.close()
+
+
+@both
+def test_a_server_that_has_died_stops_the_run(fake, model, connect):
+    server = fake(model)
+    sampler = connect(server)
+    server.replies = dict.fromkeys([server.generate_path, "/health", "/model_info"], ("drop", None))
+    with pytest.raises(ReplayError, match=f"Gave up on .* at {server.url} after 3 attempts"):
+        sampler.generate(requests())
+
+
+def test_a_refusal_is_not_retried_and_its_text_is_inert(model, connect):
+    server = FakeVllm(model)
+    sampler = connect(server)
+    server.replies[server.generate_path] = (400, "bad \x1b[2J input")
+    with pytest.raises(ReplayError, match=r"400: 'bad \\x1b\[2J input'"):
+        sampler.generate(ONE)
+    assert sampler.take_metrics()["sampler/retries"] == 0
+
+
+def test_closing_ends_requests_that_another_thread_waits_for(model, connect):
+    server, arrived = FakeVllm(model), threading.Event()
+    sampler = connect(server)
+    server.faults, server.before_generate = ["hang"], arrived.set
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(sampler.generate, ONE)
+        assert arrived.wait(60)
+        sampler.close()
+        with pytest.raises(ReplayError, match="closed"):
+            waiting.result(60)
+
+
+@both
+def test_a_server_that_restarted_with_its_first_weights_is_noticed(fake, model, connect):
+    server = fake(model)
+    sampler = connect(server)
+    server.version = "default"
+    with pytest.raises(ReplayError, match="on weights 'default', but version 0 was pushed"):
+        sampler.generate(ONE)
+
+
+# Pushing weights
+
+PUSHES = {
+    FakeVllm: "/pause /collective_rpc /update_weight_version /weight_info /reset_prefix_cache /resume",
+    FakeSglang: "/pause_generation /update_weights_from_disk /update_weight_version /model_info /flush_cache "
+    "/continue_generation",
+}
+
+
+@both
+def test_every_push_pauses_loads_labels_clears_the_cache_and_resumes_before_the_next_request(fake, model, connect):
+    server = fake(model)
+    sampler = connect(server)
+    server.calls.clear()
+    for version in range(2):
+        sampler.push(model, version)
+        sampler.generate(ONE)
+    assert [path for path, _ in server.calls] == [*PUSHES[fake].split(), server.generate_path] * 2
+
+
+@pytest.mark.parametrize(
+    ("fake", "path", "reply", "message"),
+    [
+        (FakeVllm, "/reset_prefix_cache", (200, {"success": False}), "/reset_prefix_cache failed"),
+        (FakeVllm, "/update_weight_version", (200, {"success": True}), "on weights '0'"),
+        (FakeVllm, "/collective_rpc", (500, ""), "be able to read .*version-1"),
+        (FakeSglang, "/update_weights_from_disk", (200, {"success": False, "message": "No file"}), "load.*No file"),
+        (FakeSglang, "/update_weight_version", (200, {"success": True}), "on weights '0'"),
+        (FakeSglang, "/flush_cache", (400, "Flush cache failed."), "Flush cache failed"),
+    ],
+)
+def test_a_failed_push_stops_sampling_and_the_next_run_recovers(fake, path, reply, message, model, connect):
+    server = fake(model, ignore_weights=True)
+    sampler = connect(server)
+    server.replies[path] = reply
+    with pytest.raises(ReplayError, match=message):
+        sampler.push(model, 1)
+    assert server.paused
+    with pytest.raises(ReplayError, match="no weights"):
+        sampler.generate(ONE)
+    server.replies.clear()
+    sampler = connect(server)
+    sampler.push(model, 1)
+    assert None not in sampler.generate(ONE)
+
+
+@both
+@pytest.mark.parametrize("ignores", [False, True])
+def test_only_logprobs_tell_an_engine_that_ignores_weights_from_an_honest_one(fake, ignores, model, connect):
+    policy = perturb(tiny_model())
+    sampler = connect(fake(model, ignore_weights=ignores))
+    sampler.push(policy, 1)
+    experiences = sampler.generate(ONE)
+    assert gap(policy, experiences) > 0.05 if ignores else gap(policy, experiences) < 1e-4
+
+
+@both
+def test_a_resumed_adapter_is_applied_once_however_often_it_is_pushed(fake, model, connect):
+    policy = get_peft_model(tiny_model(), LoraConfig(r=2, target_modules=["q_proj", "v_proj"])).eval()
+    sampler = connect(fake(model), policy=policy)
+    for version in (40, 41):
+        sampler.push(perturb(policy, 0.1), version)
+        experiences = sampler.generate(ONE)
+        assert gap(policy, experiences) < 1e-4 < 0.01 < gap(model, experiences)
+
+
+def test_the_checkpoint_has_the_hubs_layout_and_only_the_latest_stays_on_disk(connect, tmp_path):
+    policy, shared = tiny_model(tie_word_embeddings=True), tmp_path / "shared"
+    (shared / "version-9").mkdir(parents=True)
+    sampler = connect(FakeVllm(policy), policy=policy, server={"weights_dir": shared, "weights_dtype": "bfloat16"})
+    sampler.push(policy, 0)
+    sampler.push(policy, 1)
+    (file,) = shared.glob("*/*/*.safetensors")
+    weights = load_file(file)
+    assert file.parent.name == "version-1"
+    assert weights["model.layers.0.mlp.experts.1.up_proj.weight"].dtype == torch.bfloat16
+    assert "lm_head.weight" not in weights
+    sampler.close()
+    assert [path.name for path in shared.iterdir()] == ["version-9"]
+
+
+def test_a_folder_that_cannot_be_written_is_named(model, connect, tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(ReplayError, match=r"Cannot write weights.*sampler.server.weights_dir"):
+        connect(FakeVllm(model), server={"weights_dir": tmp_path / "file"}).push(model, 1)
+
+
+# Server flags and the API key
+
+
+@pytest.mark.parametrize(
+    ("fake", "flags", "sampling", "named"),
+    [
+        (FakeVllm, {"routes": False}, None, "--enable-return-routed-experts"),
+        (FakeSglang, {"routes": False}, None, "--enable-return-routed-experts"),
+        (FakeVllm, {"dev_mode": False}, None, "VLLM_SERVER_DEV_MODE=1"),
+        (FakeVllm, {"masks": False, "logprobs_mode": "raw_logits"}, None, "--logprobs-mode processed_logprobs"),
+        (FakeVllm, {"masks": False, "logprobs_mode": "processed_logits"}, None, "--logprobs-mode processed_logprobs"),
+        (FakeVllm, {"masks": False, "logprobs_mode": "raw_logprobs"}, Sampling(0.7), "--logprobs-mode processed"),
+        (FakeVllm, {"masks": False}, Sampling(top_k=5), "Start it with --return-sampling-mask"),
+        (FakeVllm, {}, Sampling(), "--return-sampling-mask, so it needs a top_k"),
+        (FakeVllm, {}, Sampling(0.001, top_k=5), "at least 0.01"),
+        (FakeSglang, {}, Sampling(top_p=0.9), "only when top_k is set"),
+        (FakeSglang, {}, Sampling(top_k=100), "--sampling-mask-max-tokens"),
+    ],
+)
+def test_a_missing_flag_is_named(fake, flags, sampling, named, model, connect):
+    server = fake(model, **flags)
+    if sampling is None:
+        with pytest.raises(ReplayError, match=named):
+            connect(server)
+    else:
+        sampler = connect(server)
+        with pytest.raises(ReplayError, match=named):
+            sampler.generate(requests(sampling))
+
+
+def test_vllm_flags_that_show_only_in_a_status_are_named(model, connect):
+    server = FakeVllm(model)
+    with pytest.raises(ReplayError, match="--max-logprobs 50"):
+        connect(server, top_logprobs=50)
+    server.replies[server.generate_path] = (403, {"error": "Forbidden"})
+    with pytest.raises(ReplayError, match="--enable-scale-out"):
+        connect(server)
+
+
+def test_raw_logprobs_will_do_when_nothing_changes_the_distribution(model, connect):
+    sampler = connect(FakeVllm(model, masks=False, logprobs_mode="raw_logprobs"))
+    assert gap(model, sampler.generate(requests(Sampling(), max_new_tokens=2))) < 1e-4
+
+
+@both
+def test_the_api_key_is_sent_and_never_shown(fake, model, connect, monkeypatch, caplog, capfd):
+    caplog.set_level(logging.DEBUG)
+    server, shown = fake(model, api_key=KEY), []
+    for wrong in (f"{KEY}-expired", f"{KEY}\n{KEY}"):
+        monkeypatch.setenv("SAMPLER_API_KEY", wrong)
+        with pytest.raises(ReplayError, match=r"\$SAMPLER_API_KEY") as caught:
+            connect(server)
+        shown += traceback.format_exception(caught.value)
+    monkeypatch.setenv("SAMPLER_API_KEY", f"{KEY}\n")
+    (experience,) = connect(server).generate(ONE)
+    assert KEY not in "".join([*shown, caplog.text, *capfd.readouterr(), repr(vars(experience))])
+
+
+@pytest.mark.parametrize("url", ["127.0.0.1:8000", "ftp://127.0.0.1", "http://user:secret@127.0.0.1"])
+def test_a_url_needs_a_scheme_and_may_not_carry_credentials_into_the_saved_config(url):
+    with pytest.raises(ValidationError):
+        SamplerConfig(server={"url": url})

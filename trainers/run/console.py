@@ -1,0 +1,50 @@
+"""What a run shows on rank 0's terminal."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from replay import distributed
+from replay.cli.terminal import printable
+
+_COLUMNS = (
+    ("reward", "reward/mean", ".3f"),
+    ("k1", "mismatch/k1", "+.1e"),
+    ("k3", "mismatch/k3", ".1e"),
+    ("grad", "train/grad_norm", ".2e"),
+    ("seconds", "time/step", ".1f"),
+    ("held-out reward", "eval/reward", ".3f"),
+)
+
+
+def say(text: str) -> None:
+    if distributed.rank() == 0:
+        print(printable(text), flush=True)
+
+
+def say_step(step: int, steps: int, values: Mapping[str, float]) -> None:
+    shown = [f"{label} {values[key]:{style}}" for label, key, style in _COLUMNS if key in values]
+    say("  ".join([f"step {step:>{len(str(steps))}}/{steps}", *shown]))
+
+
+def say_replay_table(rows: Mapping[str, Mapping[str, float]]) -> None:
+    tokens = next(iter(rows.values())).get("mismatch/tokens", 0)
+    say(f"\nMismatch between sampler and trainer, on {tokens:.0f} tokens:")
+    say(f"  {'replayed':<20}{'k1 (bias)':>12}{'k3 (noise)':>12}{'mean ratio':>12}")
+    for label, values in rows.items():
+        k1, k3, ratio = (values.get(f"mismatch/{key}", float("nan")) for key in ("k1", "k3", "ratio_mean"))
+        say(f"  {label:<20}{k1:>12.5f}{k3:>12.5f}{ratio:>12.4f}")
+
+
+@contextmanager
+def counting(label: str, start: int, stop: int) -> Iterator[Any]:
+    """`range(start, stop)`, with a progress bar under the printed lines where there is a terminal to show it."""
+    console = Console()
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(
+        *columns, console=console, transient=True, disable=distributed.rank() > 0 or not console.is_terminal
+    ) as bar:
+        yield bar.track(range(start, stop), total=stop, completed=start, description=label)

@@ -1,0 +1,2 @@
+from replay.samplers import *  # noqa: F403
+from replay.samplers import __all__  # noqa: F401
