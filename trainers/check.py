@@ -1,7 +1,7 @@
 """Compare sampler and trainer at equal weights, and stop a run whose ratios would mean nothing."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -116,3 +116,23 @@ class AgreementCheck:
             findings = ()
         shared = gather_json({finding.cause: str(finding) for finding in findings})
         return list({cause: text for found in shared for cause, text in found.items()}.values())
+
+
+def compare_replays(policy: Policy, samples: Sequence[Experience], budget: int) -> None:
+    """A collective. Print the mismatch with and without each replay."""
+    switches = {"nothing": (False, False), "support": (False, True), "routes": (True, False), "both": (True, True)}
+    say_replay_table(
+        {
+            label: measure(policy, samples, budget, routes=routes, support=support, rebuild_support=support)
+            for label, (routes, support) in switches.items()
+        }
+    )
+
+
+def say_replay_table(rows: Mapping[str, Mapping[str, float]]) -> None:
+    tokens = next(iter(rows.values())).get("mismatch/tokens", 0)
+    say(f"\nMismatch between sampler and trainer, on {tokens:.0f} tokens:")
+    say(f"  {'replayed':<20}{'k1 (bias)':>12}{'k3 (noise)':>12}{'mean ratio':>12}")
+    for label, values in rows.items():
+        k1, k3, ratio = (values.get(f"mismatch/{key}", float("nan")) for key in ("k1", "k3", "ratio_mean"))
+        say(f"  {label:<20}{k1:>12.5f}{k3:>12.5f}{ratio:>12.4f}")

@@ -16,7 +16,7 @@ from replay.errors import ReplayError, warn_once
 from replay.metrics import Metrics
 from replay.samplers import derive_seed
 from trainers import quickstart
-from trainers.check import measure
+from trainers.check import compare_replays
 from trainers.checkpoint import Checkpoints, Progress
 from trainers.config.objective import Objective, build_objective
 from trainers.config.preflight import preflight
@@ -28,7 +28,7 @@ from trainers.learner import Learner
 from trainers.parallel import accelerated
 from trainers.planning import plan_updates
 from trainers.policy import Policy
-from trainers.run.console import counting, say, say_replay_table, say_step
+from trainers.run.console import counting, say, say_step
 from trainers.run.folder import claim_folder, keep_config, keep_samples
 from trainers.run.signals import Stopped, StopRequest
 from trainers.run.tracking import Tracker
@@ -71,7 +71,7 @@ def train(config: Config) -> Result:
         run.tracker.close()
         if config.check.summary:
             with suppress(Stopped):
-                _compare_replays(run)
+                compare_replays(run.policy, run.source.peek(run.progress.step), config.batch.micro_tokens)
         return Result(run.folder, run.progress.step)
 
 
@@ -161,14 +161,3 @@ def _keep_rollouts(run: _Run, rollouts: Rollouts, step: int) -> None:
         folder = run.folder / "rollouts" / f"step-{step + 1:06d}"
         samples = [replace(each, group=f"{step + 1}/{n}") for n, group in rollouts.groups.items() for each in group]
         keep_samples(samples, folder)
-
-
-def _compare_replays(run: _Run) -> None:
-    samples, budget = run.source.peek(run.progress.step), run.config.batch.micro_tokens
-    switches = {"nothing": (False, False), "support": (False, True), "routes": (True, False), "both": (True, True)}
-    say_replay_table(
-        {
-            label: measure(run.policy, samples, budget, routes=routes, support=support, rebuild_support=support)
-            for label, (routes, support) in switches.items()
-        }
-    )

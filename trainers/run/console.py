@@ -30,15 +30,6 @@ def say_step(step: int, steps: int, values: Mapping[str, float]) -> None:
     say("  ".join([f"step {step:>{len(str(steps))}}/{steps}", *shown]))
 
 
-def say_replay_table(rows: Mapping[str, Mapping[str, float]]) -> None:
-    tokens = next(iter(rows.values())).get("mismatch/tokens", 0)
-    say(f"\nMismatch between sampler and trainer, on {tokens:.0f} tokens:")
-    say(f"  {'replayed':<20}{'k1 (bias)':>12}{'k3 (noise)':>12}{'mean ratio':>12}")
-    for label, values in rows.items():
-        k1, k3, ratio = (values.get(f"mismatch/{key}", float("nan")) for key in ("k1", "k3", "ratio_mean"))
-        say(f"  {label:<20}{k1:>12.5f}{k3:>12.5f}{ratio:>12.4f}")
-
-
 @contextmanager
 def counting(label: str, start: int, stop: int) -> Iterator[Any]:
     """`range(start, stop)`, with a progress bar under the printed lines where there is a terminal to show it."""
