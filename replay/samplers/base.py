@@ -53,6 +53,8 @@ class Sampler(ABC):
 
     version: int | None = None
     """Of the weights last pushed. Samples carry it, as text, in `weight_versions`."""
+    context_length: int | None = None
+    """Most tokens in a prompt and its completion together, if there is a limit. A prompt that fills it is dropped."""
 
     @abstractmethod
     def generate(self, requests: Sequence[Request]) -> list[Experience | None]:

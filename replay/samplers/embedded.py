@@ -33,7 +33,7 @@ class EmbeddedSampler(EngineSampler):
     def __init__(self, config: SamplerConfig, policy: nn.Module, stop_token_ids: Collection[int]) -> None:
         super().__init__(config, policy, stop_token_ids)
         self._replica = Replica(policy, config.embedded.precision)
-        self._context_length = getattr(self._model_config.get_text_config(), "max_position_embeddings", None)
+        self.context_length = getattr(self._model_config.get_text_config(), "max_position_embeddings", None)
         self._records_routes = config.routes and bool(find_routers(self._replica.model))
         self._closed = Event()
 

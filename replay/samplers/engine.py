@@ -28,14 +28,13 @@ class _TooLong(Lost):
 
 
 class EngineSampler(Sampler):
-    """Subclasses draw the requests that fit the model, and set `_context_length` if there is a limit."""
+    """Subclasses draw the requests that fit the model, and set `context_length` if there is a limit."""
 
     def __init__(self, config: SamplerConfig, policy: nn.Module, stop_token_ids: Collection[int]) -> None:
         self._config = config
         self._stop_token_ids = sorted(stop_token_ids)
         self._model_config = base_model(policy).config
         self._vocabulary_size: int = self._model_config.get_text_config().vocab_size
-        self._context_length: int | None = None
         self._counts: Counter[str] = Counter()
         self._losses_in_a_row = 0
 
@@ -60,9 +59,9 @@ class EngineSampler(Sampler):
                     f"A request holds token id {token}, but the model has {self._vocabulary_size} tokens. "
                     "Use the model's own tokenizer."
                 )
-        room = request.max_new_tokens if self._context_length is None else self._context_length - len(prompt)
+        room = request.max_new_tokens if self.context_length is None else self.context_length - len(prompt)
         if room < 1:
-            return _TooLong(f"its prompt fills the context of {self._context_length} tokens")
+            return _TooLong(f"its prompt fills the context of {self.context_length} tokens")
         sampling = request.sampling
         if sampling.greedy:
             # The same draw, but its logprob is the true 0, and servers that return masks accept it.

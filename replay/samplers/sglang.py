@@ -17,7 +17,7 @@ class SglangSampler(ServerSampler):
 
     def _inspect_server(self) -> None:
         info = self._server.call("/server_info")
-        self._context_length = self._field(info, "max_req_input_len")
+        self.context_length = self._field(info, "max_req_input_len")
         self._largest_mask: int | None = info.get("sampling_mask_max_tokens")
         if self._wants_routes and not info.get("enable_return_routed_experts"):
             raise self._lacks_routes()

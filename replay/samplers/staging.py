@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from replay.errors import ReplayError
+from replay.models.saving import writing_weights
 from replay.samplers.config import ServerConfig
 from replay.samplers.weights import base_model, empty_copy, merged_weights
 
@@ -34,13 +35,9 @@ class Staging:
         skeleton._weight_conversions = getattr(base_model(policy), "_weight_conversions", None)
         _share_tied(weights, skeleton)
         folder = self._root / f"version-{version}"
-        try:
-            if folder.exists():
-                shutil.rmtree(folder)
-            folder.mkdir(parents=True)
+        shutil.rmtree(folder, ignore_errors=True)
+        with writing_weights(folder, "Free some space, or set sampler.server.weights_dir."):
             _save_quietly(skeleton, weights, folder)
-        except OSError as error:
-            raise ReplayError(f"Cannot write weights to {folder}: {error}. Set sampler.server.weights_dir.") from None
         return folder
 
     def keep_only(self, folder: Path | None) -> None:

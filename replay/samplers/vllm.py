@@ -23,7 +23,7 @@ class VllmSampler(ServerSampler):
     health_path = "/health"
 
     def _inspect_server(self) -> None:
-        self._context_length = self._field(self._server.call("/v1/models"), "data", 0, "max_model_len")
+        self.context_length = self._field(self._server.call("/v1/models"), "data", 0, "max_model_len")
         if self._field(self._call_gated("/is_paused", None, "VLLM_SERVER_DEV_MODE=1"), "is_paused"):
             self._server.call("/resume", {})  # left so by a run that died during a push
         choice = self._probe()

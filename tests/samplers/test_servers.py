@@ -1,6 +1,8 @@
 import json
 import logging
 import lzma
+import os
+import resource
 import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
@@ -147,6 +149,7 @@ def test_the_servers_context_length_shortens_one_sample_and_loses_another(fake, 
     with pytest.warns(ReplayWarning, match="fills the context"):
         shortened, lost = sampler.generate(requests(prompts=PROMPTS[:2]))
     assert (len(shortened.tokens), lost) == (5, None)
+    assert sampler.context_length == 5
 
 
 def test_requests_overlap_up_to_the_limit(model, connect):
@@ -330,6 +333,30 @@ def test_a_folder_that_cannot_be_written_is_named(model, connect, tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(ReplayError, match=r"Cannot write weights.*sampler.server.weights_dir"):
         connect(FakeVllm(model), server={"weights_dir": tmp_path / "file"}).push(model, 1)
+
+
+def test_a_disk_that_fills_during_a_push_is_named_and_the_server_keeps_running(model, connect):
+    server = FakeVllm(model)
+    sampler = connect(server)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))
+    try:
+        with pytest.raises(ReplayError, match=r"Cannot write weights to .*version-1: .*File too large"):
+            sampler.push(model, 1)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not server.paused
+
+
+@pytest.mark.parametrize(("umask", "mode"), [(0o022, 0o644), (0o007, 0o660)])
+def test_pushed_files_follow_the_umask(umask, mode, model, connect, tmp_path):
+    sampler = connect(FakeVllm(model, ignore_weights=True))
+    previous = os.umask(umask)
+    try:
+        sampler.push(model, 1)
+    finally:
+        os.umask(previous)
+    assert {file.stat().st_mode & 0o777 for file in tmp_path.glob("*/version-1/*")} == {mode}
 
 
 # Server flags and the API key
