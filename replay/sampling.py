@@ -1,4 +1,7 @@
-"""The settings that a sample was drawn with."""
+"""The sampling settings, and the rules by which they change the logits. Sampler and trainer both call these.
+
+The order is `penalised`, then division by the temperature, then everything below `lowest_kept` is dropped.
+"""
 
 import math
 from collections.abc import Callable, Mapping
@@ -6,7 +9,12 @@ from dataclasses import KW_ONLY, dataclass
 from numbers import Real
 from typing import Any
 
+import numpy as np
+import torch
+from torch import Tensor
+
 from replay.errors import ReplayError
+from replay.transfer import to_device
 from replay.values import brief, integer
 
 GREEDY_BELOW = 1e-5
@@ -23,8 +31,9 @@ _RANGES: dict[str, tuple[str, Callable[[float], bool]]] = {
 
 @dataclass(frozen=True)
 class Sampling:
-    """Every default is neutral. `top_k` of 0 or -1, the engines' spellings of "off", becomes None.
+    """The settings that a sample was drawn with. Every default is neutral.
 
+    `top_k` of 0 or -1, the engines' spellings of "off", becomes None.
     `logit_bias` takes a mapping from token id to bias and holds sorted pairs, which keeps the settings hashable.
     """
 
@@ -62,6 +71,84 @@ class Sampling:
     def reweights(self) -> bool:
         """A penalty or a bias changed the odds among the tokens that could be drawn."""
         return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty or self.logit_bias)
+
+
+def penalised(
+    logits: Tensor,
+    times_generated: Tensor,
+    in_prompt: Tensor,
+    *,
+    bias: Tensor,
+    repetition: float | Tensor,
+    frequency: float | Tensor,
+    presence: float | Tensor,
+    from_sglang: Tensor | None = None,
+) -> Tensor:
+    """Apply the logit bias and the three penalties. Every tensor broadcasts to `logits`, and nothing waits for a GPU.
+
+    | Engine | Order | Repetition penalty covers |
+    |---|---|---|
+    | vLLM | bias, repetition, frequency and presence | prompt and output |
+    | SGLang | frequency and presence, repetition, bias | output |
+
+    For a decoding step, pass `[B, V]` counts and flags, a `[V]` bias, and the settings as numbers.
+
+    Args:
+        times_generated: How often the current request has generated each logit's id.
+        in_prompt: Whether the id is in the request's prompt.
+        from_sglang: Where SGLang's rules apply. `None` is vLLM's everywhere.
+    """
+    generated = times_generated > 0
+    penalty = -frequency * times_generated.to(logits.dtype) - presence * generated.to(logits.dtype)
+    first, last = bias, penalty
+    if from_sglang is not None:
+        first, last = torch.where(from_sglang, penalty, bias), torch.where(from_sglang, bias, penalty)
+        in_prompt = in_prompt & ~from_sglang
+    logits = logits + first
+    damped = torch.where(logits > 0, logits / repetition, logits * repetition)
+    return torch.where(generated | in_prompt, damped, logits) + last
+
+
+def lowest_kept(
+    logits: Tensor,
+    top_k: int | np.ndarray | None,
+    top_p: float | np.ndarray,
+    min_p: float | np.ndarray,
+    from_sglang: bool | np.ndarray = False,
+) -> Tensor:
+    """The cut-off `[rows, 1]` of top-k, top-p and min-p: they keep `logits >= cut-off`, so ties are all kept.
+
+    vLLM applies min-p, then top-k, then top-p to the renormalised remainder. SGLang measures all three on the whole
+    distribution and intersects them.
+
+    `logits [rows, V]` are already divided by the temperature. Each setting is one number, or a host array of one per
+    row; a `top_k` of 0 or None is off. With numbers, as in a decoding step, nothing is copied to or from the device.
+    The cost is one `topk` of the largest `top_k`, which is a full sort only for top-p without top-k, and for top-p one
+    sum over the vocabulary. More than `top_k` ids can tie at the cut-off, so compare all of `logits` with it.
+    """
+    top_k, top_p, min_p = np.asarray(0 if top_k is None else top_k), np.asarray(top_p), np.asarray(min_p)
+
+    def column(setting: Any) -> Any:
+        return to_device(setting, logits.device)[:, None] if np.ndim(setting) else np.asarray(setting).item()
+
+    ranks = np.where(top_k > 0, top_k, np.where(top_p < 1, logits.shape[1], 1)).clip(max=logits.shape[1])
+    # The last column stands for a filter that drops nothing.
+    ranked = torch.nn.functional.pad(logits.topk(int(ranks.max())).values, (0, 1), value=-torch.inf)
+    peak, kth = ranked[:, :1], np.where(top_k > 0, ranks, ranked.shape[1]) - 1
+    lowest = ranked.gather(1, column(kth)) if kth.ndim else ranked[:, int(kth), None]
+    if min_p.any():
+        with np.errstate(divide="ignore"):
+            lowest = lowest.maximum((peak + column(np.log(min_p))).to(logits.dtype))
+    if (top_p < 1).any():
+        counted = logits >= lowest
+        if np.any(from_sglang):
+            counted |= column(from_sglang)
+        total = (logits - peak).exp_().mul_(counted).sum(1, keepdim=True)
+        mass = ((ranked[:, :-1] - peak).exp() / total).cumsum(1, dtype=torch.float64)
+        # Where the mass before a token equals top-p exactly, SGLang keeps that token and vLLM does not.
+        enough = np.where(top_p < 1, np.where(from_sglang, np.nextafter(top_p, 2), top_p), np.inf)
+        lowest = lowest.maximum(ranked.gather(1, (mass < column(enough)).sum(1, keepdim=True)))
+    return lowest
 
 
 def _is_finite_number(value: Any) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor
 from replay.errors import ReplayError
 from replay.logprobs.sequences import SampledSequence, per_row
 from replay.logprobs.tensors import offsets_of, to_device
+from replay.sampling import penalised
 
 _END_KEY = np.iinfo(np.int64).max
 
@@ -75,21 +76,22 @@ class LogitAdjustments:
         """Adjust `logits`, whose row and vocabulary indexes `rows` and `ids` broadcast to its shape."""
         start, output_start, position = self.positions[rows].unbind(-1)
         repetition, frequency, presence = self.penalties[rows].to(logits.dtype).unbind(-1)
-        from_sglang = self.from_sglang[rows]
         keys = ids * self.stride
 
-        up_to_row = torch.searchsorted(self.history_keys, keys + position)
-        generated = up_to_row - torch.searchsorted(self.history_keys, keys + output_start)
-        seen = up_to_row - torch.searchsorted(self.history_keys, keys + start)
-        penalty = -frequency * generated - presence * (generated > 0)
-        factor = torch.where(torch.where(from_sglang, generated, seen) > 0, repetition, 1.0)
-
+        before_sequence, before_output, before_row = (
+            torch.searchsorted(self.history_keys, keys + place) for place in (start, output_start, position)
+        )
         slot = torch.searchsorted(self.bias_keys, keys + start)
-        bias = torch.where(self.bias_keys[slot] == keys + start, self.bias_values[slot], 0.0).to(logits.dtype)
-
-        logits = logits + torch.where(from_sglang, penalty, bias)
-        logits = torch.where(logits > 0, logits / factor, logits * factor)
-        return logits + torch.where(from_sglang, bias, penalty)
+        return penalised(
+            logits,
+            times_generated=before_row - before_output,
+            in_prompt=before_output > before_sequence,
+            bias=torch.where(self.bias_keys[slot] == keys + start, self.bias_values[slot], 0.0).to(logits.dtype),
+            repetition=repetition,
+            frequency=frequency,
+            presence=presence,
+            from_sglang=self.from_sglang[rows],
+        )
 
     def apply_to_tile(self, logits: Tensor, rows: Tensor, columns: slice) -> Tensor:
         """Adjust `logits [len(rows), columns]`, visiting only the columns that can change."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from replay.logprobs.sequences import SampledSequence, per_row
-from replay.logprobs.tensors import to_device
+from replay.sampling import lowest_kept
 
 
 @dataclass(frozen=True)
@@ -55,29 +55,7 @@ class Truncation:
         It lies midway between the two, so that it still separates them when the logits are computed again in tiles of
         another shape and round differently.
         """
-        vocabulary = logits.shape[1]
-        top_k = np.where(self.top_k > 0, np.minimum(self.top_k, vocabulary), vocabulary)
-        needs_ranks = (self.top_k > 0) | (self.top_p < 1)
-        ranked = logits.topk(int(top_k[needs_ranks].max(initial=1)), dim=1).values
-
-        def column(values: np.ndarray) -> Tensor:
-            return to_device(values, logits.device)[:, None]
-
-        peak = ranked[:, :1]
-        kth = ranked.gather(1, column(np.minimum(top_k, ranked.shape[1]) - 1))
-        lowest = torch.where(column(self.top_k > 0), kth, -torch.inf)
-        lowest = torch.maximum(lowest, peak + column(self.min_p).log().to(logits.dtype))
-
-        in_base = (logits >= lowest) | column(self.from_sglang)
-        base_mass = (logits - peak).exp_().mul_(in_base).sum(1, keepdim=True)
-        mass = ((ranked - peak).exp() / base_mass).cumsum(1, dtype=torch.float64)
-        top_p = column(self.top_p)
-        # The engines differ only when the mass before a token equals top-p exactly: SGLang keeps that token.
-        last_rank = torch.where(column(self.from_sglang), mass <= top_p, mass < top_p).sum(1, keepdim=True)
-        nucleus_edge = ranked.gather(1, last_rank.clamp(max=ranked.shape[1] - 1))
-        lowest = torch.where(top_p < 1, torch.maximum(lowest, nucleus_edge), lowest)
-
-        kept = logits >= lowest
+        kept = logits >= lowest_kept(logits, self.top_k, self.top_p, self.min_p, self.from_sglang)
         last_kept = logits.masked_fill(~kept, torch.inf).amin(1)
         first_dropped = logits.masked_fill(kept, -torch.inf).amax(1)
         midway = (last_kept + first_dropped) / 2
