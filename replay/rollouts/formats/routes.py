@@ -7,7 +7,7 @@ import numpy as np
 
 from replay.errors import ReplayError
 from replay.rollouts.formats.arrays import NPY_MAGIC, Base64, from_base64, from_bytes, from_npy, from_packed
-from replay.rollouts.routes import MAX_EXPERT_ID, check_expert_range, check_route_shape, pad_front
+from replay.rollouts.routes import MAX_EXPERTS, check_expert_range, check_route_shape, pad_front
 from replay.values import brief, first, get, integer, integers
 
 _NAME = "routed_experts"
@@ -46,7 +46,7 @@ class ModelShape(NamedTuple):
                 f"{self.top_k}. The routes come from another model."
             )
         if self.experts is not None or routes.dtype != np.uint8:
-            check_expert_range(routes, self.experts or MAX_EXPERT_ID + 1, lowest)
+            check_expert_range(routes, self.experts or MAX_EXPERTS, lowest)
 
 
 def read_routes(payload: Any, prompt_length: int, num_tokens: int, start: int | None, model: ModelShape) -> np.ndarray:
