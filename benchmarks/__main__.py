@@ -1,35 +1,52 @@
-"""Print the table of docs/performance.md: `python -m benchmarks [NAME ...] [--device cuda]`."""
+"""Measure replay beside its baselines, and print a Markdown table row by row."""
 
 import argparse
+import math
+import os
 import sys
-from importlib import import_module
+import time
+from dataclasses import replace
+from pathlib import Path
 
 import torch
 
-from benchmarks.timing import Row, table
+from benchmarks import runner
+from benchmarks.timing import HEADER, REHEARSAL, describe_machine
 
-BENCHMARKS = ("head", "size_rule", "corrections", "step", "scaling", "decode")
-# Decoding runs on the host and needs more than the packages of a bare GPU image.
-HOST_ONLY = ("decode",)
+DEFAULT = ("head", "size_rule", "corrections", "step", "sampler", "operations", "scaling", "decode")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Measure replay beside its baselines.")
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)}; default: all")
+def main(arguments: list[str] | None = None) -> int:
+    """Returns 1 if a row failed. A missed target is no failure."""
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME[:PART]", help=f"default: {' '.join(DEFAULT)}")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.names) - set(BENCHMARKS):
-        parser.error(f"no benchmark is called {', '.join(sorted(unknown))}; choose from {', '.join(BENCHMARKS)}")
+    parser.add_argument("--rehearse", action="store_true", help="toy sizes: shows that the code works, not how fast")
+    parser.add_argument("--minutes", type=float, default=math.inf, help="stop after this long")
+    parser.add_argument("--row-seconds", type=float, default=math.inf, help="give up on a row after this long")
+    parser.add_argument("--output", type=Path, default=Path("runs/benchmarks.md"), help="rows are appended to it")
+    options = parser.parse_args(arguments)
+    if unknown := [name for name in options.names if not runner.exists(name)]:
+        parser.error(f"no benchmark is called {', '.join(unknown)}; choose from {', '.join(DEFAULT)}")
+    if options.device.startswith("cuda") and not torch.cuda.is_available():
+        parser.error("torch finds no CUDA device; to try the code without one, pass --device cpu --rehearse")
+    if options.rehearse:
+        os.environ[REHEARSAL] = "1"
 
-    rows = []
-    for name in arguments.names or [each for each in BENCHMARKS if arguments.device == "cpu" or each not in HOST_ONLY]:
-        print(f"Running {name} on {arguments.device}", file=sys.stderr)
-        try:
-            rows += import_module(f"benchmarks.{name}").run(arguments.device)
-        except OSError as error:  # a model that cannot be downloaded should not cost the other results
-            rows.append(Row.skipped(name, "", "", str(error).splitlines()[0]))
-    print(table(rows))
+    def report(line: str) -> None:
+        print(line, flush=True)
+        with options.output.open("a", encoding="utf-8") as file:
+            print(line, file=file)
+
+    deadline, failed = time.monotonic() + 60 * options.minutes, False
+    options.output.parent.mkdir(parents=True, exist_ok=True)
+    report(f"\n{describe_machine(options.device)}\n\n{HEADER}")
+    for name in options.names or filter(runner.exists, DEFAULT):
+        for row in runner.rows(name, options.device, deadline, options.row_seconds):
+            report((replace(row, met=None) if options.rehearse else row).markdown())
+            failed |= row.failed
+    return int(failed)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

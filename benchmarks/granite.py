@@ -14,7 +14,8 @@ MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 ROLLOUTS = Path(__file__).parents[1] / "data" / "granite_rollouts.jsonl.xz"
 
 
-def experiences() -> list[Experience]:
+def experiences(layers: int | None = None) -> list[Experience]:
+    """All 64, with the routes of the first `layers` layers."""
     with lzma.open(ROLLOUTS) as lines:
         records = [json.loads(line) for line in lines]
     return [
@@ -22,7 +23,7 @@ def experiences() -> list[Experience]:
             tokens=record["request"]["token_ids"] + choice["token_ids"],
             prompt_length=len(record["request"]["token_ids"]),
             logprobs=[entry["logprob"] for entry in choice["logprobs"]["content"]],
-            routed_experts=np.load(io.BytesIO(base64.b64decode(choice["routed_experts"]))),
+            routed_experts=np.load(io.BytesIO(base64.b64decode(choice["routed_experts"])))[:, :layers],
             support=Support.from_rows(choice["sampling_mask"]),
             sampling=Sampling(1.0, top_k=50, top_p=0.95),
             logprob_kind="processed",

@@ -1,32 +1,47 @@
 """What every benchmark shares: side-by-side timing, peak memory, and the row it contributes to the table."""
 
 import gc
+import os
+import platform
 import statistics
 import time
 import tracemalloc
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from importlib.metadata import version
 from itertools import accumulate
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-MEGABYTE = 10**6
+MEGABYTE, GIGABYTE = 10**6, 10**9
+HEADER = "| Work | Against | Target | Measured | Verdict |\n|---|---|---|---|---|"
+REHEARSAL = "REPLAY_REHEARSAL"  # an environment variable, so that workers and tests see it too
+
+T = TypeVar("T")
+
+
+def rehearsing() -> bool:
+    """Whether this is a run at toy sizes, which shows only that the code works."""
+    return os.environ.get(REHEARSAL) == "1"
+
+
+def sized(full: T, small: T) -> T:
+    """`full` in a real run, and `small` in a rehearsal."""
+    return small if rehearsing() else full
 
 
 @dataclass(frozen=True)
 class Row:
-    """One line of the table. Each benchmark module has `run(device) -> list[Row]`.
-
-    `met` is `None` where there is no target, or where the baseline could not run.
-    """
+    """One line of the table. `met` is `None` where there is no target, or where the baseline could not run."""
 
     work: str
     baseline: str
     target: str
     measured: str
     met: bool | None = None
+    failed: bool = False
 
     @classmethod
     def speedup(cls, work: str, baseline: str, ours: float, theirs: float, target: float | None = None) -> "Row":
@@ -41,25 +56,38 @@ class Row:
     def skipped(cls, work: str, baseline: str, target: str, reason: str) -> "Row":
         return cls(work, baseline, target, f"not run: {reason}")
 
+    @classmethod
+    def failure(cls, work: str, reason: str) -> "Row":
+        return cls(work, "", "", reason[:400], failed=True)
+
+    def markdown(self) -> str:
+        verdict = "FAILED" if self.failed else {True: "met", False: "missed", None: ""}[self.met]
+        cells = (self.work, self.baseline, self.target, self.measured, verdict)
+        return "| " + " | ".join(" ".join(cell.split()).replace("|", "\\|") for cell in cells) + " |"
+
 
 def duration(seconds: float) -> str:
     return f"{seconds:.1f} s" if seconds >= 2 else f"{seconds * 1e3:.{1 if seconds < 0.1 else 0}f} ms"
 
 
-def table(rows: list[Row]) -> str:
-    """Markdown, ready for the docs."""
-    verdicts = {True: "met", False: "missed", None: ""}
-    lines = [("Work", "Against", "Target", "Measured", "Verdict"), ("---",) * 5]
-    lines += [(row.work, row.baseline, row.target, row.measured, verdicts[row.met]) for row in rows]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+def table(rows: Iterable[Row]) -> str:
+    return "\n".join([HEADER, *(row.markdown() for row in rows)])
+
+
+def describe_machine(device: torch.device | str) -> str:
+    """The table's caption."""
+    cpu = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
+    hardware = torch.cuda.get_device_name(device) if torch.device(device).type == "cuda" else cpu
+    software = f"Python {platform.python_version()}, torch {torch.__version__}, transformers {version('transformers')}"
+    return f"{hardware}; {software}." + sized("", " A rehearsal at toy sizes: its figures mean nothing.")
 
 
 def timed(work: Callable[[], Any], device: torch.device | str) -> tuple[float, Any]:
     """Wall-clock seconds of one call, including what it queued on `device`, and its result."""
-    _synchronize(device)
+    synchronize(device)
     start = time.perf_counter()
     result = work()
-    _synchronize(device)
+    synchronize(device)
     return time.perf_counter() - start, result
 
 
@@ -67,6 +95,7 @@ def side_by_side(
     contenders: Mapping[str, Callable[[], Any]], device: torch.device | str, *, rounds: int = 7, warmups: int = 1
 ) -> dict[str, float]:
     """Median seconds of each contender. They take turns, so a change in the machine's load falls on all of them."""
+    rounds, warmups = sized((rounds, warmups), (1, 0))
     times: dict[str, list[float]] = {name: [] for name in contenders}
     gc.collect()
     for _ in range(warmups + rounds):
@@ -96,6 +125,6 @@ def peak_memory(work: Callable[[], Any], device: torch.device | str) -> int:
     return outside_torch + max(accumulate((event.nbytes() for event in events), initial=0))
 
 
-def _synchronize(device: torch.device | str) -> None:
+def synchronize(device: torch.device | str) -> None:
     if torch.device(device).type == "cuda":
         torch.cuda.synchronize(device)
