@@ -1,11 +1,12 @@
 """Tiny random-weight transformers models."""
 
 import json
-import re
 from pathlib import Path
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
+
+from replay.models.loading import fp32_names
 
 DATA = Path(__file__).parent / "data"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -50,7 +51,7 @@ def randomise(model):
 
 def restore_fp32_modules(model):
     """`from_pretrained` keeps some weights in fp32, and their modules count on it."""
-    patterns = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    kept = fp32_names(model)
     for key, tensor in model.state_dict(keep_vars=True).items():
-        if tensor.is_floating_point() and any(re.search(pattern, key) for pattern in patterns):
+        if key in kept:
             tensor.data = tensor.data.float()

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from torch import nn
 
 from replay.errors import ReplayError
+from replay.models import loading
 from replay.precision import has_native_bf16
 from replay.routing import UnsupportedRouter
 from replay.routing.discovery import locate
@@ -17,7 +17,6 @@ from trainers.config.schema import ModelConfig
 
 # Some families choose their experts in the block that also holds them.
 _EXPERTS_IN_A_BLOCK = re.compile(r"experts?\b|shared")
-_TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model", "tekken.json")
 
 
 def compute_dtype(config: ModelConfig, device: torch.device) -> torch.dtype:
@@ -27,49 +26,32 @@ def compute_dtype(config: ModelConfig, device: torch.device) -> torch.dtype:
 
 
 def load_model(name: str, config: ModelConfig, dtype: torch.dtype) -> Any:
-    from transformers import AutoModelForCausalLM
-
-    if Path(name).is_absolute() and not Path(name).is_dir():
-        raise ReplayError(f"There is no folder {name}. A model is a hub name or a folder with a config.json.")
-    try:
-        return AutoModelForCausalLM.from_pretrained(
-            name,
-            revision=config.revision if name == config.name else None,
-            dtype=dtype,
-            attn_implementation=config.attention,
-            trust_remote_code=config.trust_remote_code,
-        )
-    except (OSError, ValueError, ImportError, SafetensorError) as error:
-        raise ReplayError(f"Cannot load the model {name}: {error}") from None
+    return loading.load_model(
+        name,
+        dtype=dtype,
+        revision=config.revision if name == config.name else None,
+        attention=config.attention,
+        trust_remote_code=config.trust_remote_code,
+    )
 
 
 def load_tokenizer(config: ModelConfig) -> Any | None:
-    """`None` for a folder without one, of which transformers would make a tokenizer with no vocabulary."""
-    from transformers import AutoTokenizer
-
-    folder = Path(str(config.name))
-    if folder.is_dir() and not any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES):
-        return None
-    try:
-        return AutoTokenizer.from_pretrained(
-            config.name, revision=config.revision, trust_remote_code=config.trust_remote_code
-        )
-    except (OSError, ValueError, ImportError) as error:
-        raise ReplayError(f"Cannot load the tokenizer of {config.name}: {error}") from None
+    assert config.name is not None
+    return loading.load_tokenizer(config.name, revision=config.revision, trust_remote_code=config.trust_remote_code)
 
 
 def load_trainable(config: ModelConfig, dtype: torch.dtype, saved: Path | None) -> Any:
     """The policy, from a checkpoint's model folder if there is one. What trains is always fp32."""
     assert config.name is not None
-    if config.lora.rank:
-        model = load_model(config.name, config, dtype)
-    else:
-        model = load_model(str(saved or config.name), config, torch.float32)
-    if getattr(model, "peft_config", None):
+    if loading.adapter_settings(config.name, config.revision) is not None:
         raise ReplayError(
             f"{config.name} holds adapters, and model.name takes a whole model. Resume the run that made them, or "
             "merge them with peft.AutoPeftModelForCausalLM.from_pretrained(FOLDER).merge_and_unload() and save that."
         )
+    if config.lora.rank:
+        model = load_model(config.name, config, dtype)
+    else:
+        model = load_model(str(saved or config.name), config, torch.float32)
     if config.gradient_checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     if config.lora.rank:

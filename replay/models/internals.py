@@ -1,6 +1,8 @@
 """The private names of torch, transformers and accelerate that the toolkit needs. After an upgrade, look here first."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -104,6 +106,24 @@ def is_stateful(model: Any) -> bool:
 def fp32_patterns(model: Any) -> list[str]:
     """Patterns for the names of the tensors that `from_pretrained` keeps in fp32 under bf16."""
     return list(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+
+
+@contextmanager
+def also_loaded_in_fp32(names: Callable[[nn.Module], set[str]]) -> Iterator[None]:
+    """Make `from_pretrained` read `names(model)` in fp32. It has no argument for that, and a later cast is too late."""
+    from transformers import PreTrainedModel
+
+    stock = PreTrainedModel._get_dtype_plan
+
+    def plan(model: Any, dtype: torch.dtype) -> dict[str, torch.dtype]:
+        added = names(model) if dtype.itemsize < 4 else ()
+        return stock(model, dtype) | dict.fromkeys(map(re.escape, added), torch.float32)
+
+    PreTrainedModel._get_dtype_plan = plan  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        PreTrainedModel._get_dtype_plan = stock  # type: ignore[method-assign]
 
 
 def from_config(architecture: Any, config: Any, dtype: torch.dtype) -> Any:
