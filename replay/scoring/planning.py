@@ -41,6 +41,18 @@ def input_tokens(experience: Experience) -> Tensor:
     return experience.tokens[: max(len(experience.tokens) - 1, 1)]
 
 
+def pads(model: nn.Module, layout: LayoutName) -> bool:
+    """Whether `score` may compute rows x longest slots for a batch of token ids, and so more than its tokens.
+
+    A batch in which any sample `has_media` is always padded. Like `score`, the first call for a model runs it, so
+    under FSDP every rank must make that call.
+    """
+    if layout != "auto":
+        return layout == "padded"
+    facts = facts_about(model).packing
+    return facts.obstacle is not None or (facts.takes_mask and (facts.needs_dense_mask or is_compiled(model)))
+
+
 def plan_forward(
     model: nn.Module, experiences: Sequence[Experience], routes: Sequence[Tensor] | None, requested: LayoutName
 ) -> Plan:
@@ -104,6 +116,8 @@ def _require(requested: LayoutName, obstacle: str | None, takes_mask: bool, with
 
 def _is_worthwhile(pack_length: int, lengths: Sequence[int], is_dense: bool) -> bool:
     rows, width = len(lengths), max(lengths)
+    if not is_dense and rows * width > sum(lengths) + rows:  # the batch's tokens, which `pads` promises not to exceed
+        return True
     if is_dense and pack_length > _SMALL_PACK and pack_length**2 > _DENSE_ATTENTION_GROWTH * rows * width**2:
         return False
     return pack_length <= _WORTHWHILE_SIZE * rows * width

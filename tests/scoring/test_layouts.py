@@ -9,6 +9,7 @@ from transformers import AttentionInterface
 
 import replay
 from replay.scoring import tree_attention
+from replay.scoring.planning import pads
 from replay.scoring.prefix_tree import pack_shared
 from replay.scoring.tree_attention import TreeAttention, TreeMask
 from tests.models import tiny_model
@@ -134,6 +135,21 @@ def test_auto_computes_a_groups_prompt_once_unless_its_routes_differ(experiences
     batch = replay.collate([replace(group[0], routed_experts=rerouted), *group[1:]])
     assert tokens_computed(model, batch) >= len(prefixes) + group[0].prompt_length - 2
     torch.testing.assert_close(replay.score(model, batch).logprobs, dense_logprobs(model, batch).float())
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize("lengths", [(40, 40, 40), (40, 39, 34), (40, 3, 3, 3)])
+def test_auto_computes_no_more_slots_than_pads_says_to_charge(attention, lengths):
+    model = tiny_model("llama")
+    model.set_attn_implementation(attention)
+    batch = replay.collate(
+        replay.Experience(
+            tokens=[3 + row] * length, prompt_length=length - 1, logprobs=[-1.0], sampling=replay.Sampling()
+        )
+        for row, length in enumerate(lengths)
+    )
+    assert [pads(model, layout) for layout in ("auto", "padded", "shared")] == [attention == "eager", True, False]
+    assert tokens_computed(model, batch) <= (len(lengths) * max(lengths) if attention == "eager" else sum(lengths))
 
 
 def test_no_tensor_grows_with_the_square_of_the_pack():
