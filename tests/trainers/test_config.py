@@ -12,6 +12,7 @@ from trainers.cli import main
 from trainers.config.load import dump_config
 from trainers.config.objective import build_objective
 from trainers.config.reference import markdown, sections
+from trainers.config.schema import Config
 
 ROOT = Path(__file__).parents[2]
 NAMED = ["model.name=some/model", "data.prompts=some/data"]
@@ -60,6 +61,7 @@ def test_a_misspelt_key_suggests_the_right_one(typo, meant):
         (["steps"], "key.sub=value"),
         (["steps=[1"], "not YAML"),
         (["steps=${nowhere}"], "nowhere"),
+        (["data.system_prompt=Solve ${x^2}$"], "for the characters themselves"),
         ([*NAMED, "optimizer=3"], "optimizer is a section"),
         (["resume=true"], "needs the output_dir"),
         (["model.name=m"], "set data.prompts"),
@@ -113,6 +115,38 @@ def test_a_dumped_config_reads_back_the_same(tmp_path):
     assert config.data.system_prompt == "Pay ${x}"
     (tmp_path / "dump.yaml").write_text(dump_config(config))
     assert load_config(tmp_path / "dump.yaml") == config
+
+
+@pytest.mark.parametrize("text", ["${x}", r"\${x}", r"a\\${x} \ ${", "$${{", "???", "\\", "é\u00a0\n"])
+def test_any_text_survives_the_saved_config(tmp_path, text):
+    settings = load_config(None, NAMED).model_dump()
+    settings["data"] |= {"system_prompt": text, "template_options": {"tools": [text, {text: [text]}]}}
+    config = Config.model_validate(settings)
+    (tmp_path / "dump.yaml").write_text(dump_config(config), encoding="utf-8")
+    assert load_config(tmp_path / "dump.yaml") == config
+
+
+def test_a_recipe_may_lie_in_a_folder_with_any_name(tmp_path):
+    (folder := tmp_path.resolve() / "${x}").mkdir()
+    (folder / "run.yaml").write_text("model: {name: ./m}\ndata: {prompts: p}")
+    assert load_config(folder / "run.yaml").model.name == str(folder / "m")
+
+
+@pytest.mark.parametrize("content", ["", "\n# to do\n", "---\n", "{}", "model:\n  # name: m\n"])
+def test_a_file_without_settings_does_not_start_the_quick_start(tmp_path, content):
+    (tmp_path / "run.yaml").write_text(content)
+    with pytest.raises(ReplayError, match=r"run\.yaml holds no settings"):
+        load_config(tmp_path / "run.yaml", ["steps=1"])
+    assert load_config(tmp_path / "run.yaml", NAMED) == load_config(None, NAMED)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_as_people_save_it_is_read(tmp_path, encoding):
+    text = "model:\r\n  name: m\r\n  lora:\r\n    # rank: 4\r\ndata: {prompts: p, system_prompt: é}\r\ncheck:\r\n"
+    (tmp_path / "run.yaml").write_bytes(text.encode(encoding))
+    assert load_config(tmp_path / "run.yaml") == load_config(
+        None, ["model.name=m", "data={prompts: p, system_prompt: é}"]
+    )
 
 
 @pytest.mark.parametrize("recipe", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.stem)

@@ -2,13 +2,14 @@
 
 import difflib
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import GrammarParseError, InterpolationResolutionError, OmegaConfBaseException
 from pydantic import ValidationError
 
 from replay.errors import ReplayError
@@ -40,12 +41,18 @@ def load_config(path: str | os.PathLike[str] | None = None, overrides: Sequence[
         layers = [_read(Path(path))] if path else []
         settings = OmegaConf.merge({}, *layers, *map(_parse_override, overrides))
         if OmegaConf.select(settings, "model.name") is None:
+            if layers and not layers[0]:
+                raise ReplayError(f"{path} holds no settings. Fill it in, or leave out --config for the quick start.")
             settings = OmegaConf.merge(_read(QUICKSTART), settings)
         return Config.model_validate(OmegaConf.to_container(settings, resolve=True))
     except ValidationError as error:
         # A setting that takes several types fails once for each.
         first_faults = {_key(fault): fault for fault in reversed(error.errors())}
         raise ReplayError("\n".join(map(_explain, reversed(first_faults.values())))) from None
+    except (GrammarParseError, InterpolationResolutionError) as error:
+        raise ReplayError(
+            f"A ${{...}} cannot be filled in: {error}\nWrite \\${{ for the characters themselves."
+        ) from None
     except (OmegaConfBaseException, TypeError) as error:
         raise ReplayError(f"The settings cannot be put together: {error}") from None
 
@@ -56,18 +63,29 @@ def dump_config(config: Config) -> str:
 
 
 def _escape(value: Any) -> Any:
+    """Keep OmegaConf from filling in `${`. Backslashes are special only just before it."""
     if isinstance(value, dict):
         return {key: _escape(item) for key, item in value.items()}
-    return value.replace("${", r"\${") if isinstance(value, str) else value
+    if isinstance(value, list):
+        return [_escape(item) for item in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 def _read(path: Path) -> DictConfig:
     try:
-        settings = OmegaConf.load(path)
-    except (OSError, UnicodeError, yaml.YAMLError) as error:
+        with path.open("rb") as file:  # As bytes, so that YAML decodes them by its own rules.
+            settings = OmegaConf.load(file)
+    except yaml.scanner.ScannerError as error:
+        usual = "Look there and just above for a tab, a no-break space, a ``` fence, or text that needs quotes."
+        raise ReplayError(f"{path} is not YAML: {error}\n{usual}") from None
+    except (OSError, yaml.YAMLError) as error:
         raise ReplayError(f"Cannot read the config file {path}: {error}") from None
     if not isinstance(settings, DictConfig):
         raise ReplayError(f"{path} must hold `key: value` lines, not a list.")
+    for section in reversed(list(sections())):  # A heading whose keys are all commented out sets nothing.
+        if section.name and OmegaConf.select(settings, section.name, default={}) is None:
+            parent, _, name = section.name.rpartition(".")
+            del OmegaConf.select(settings, parent)[name]
     return _anchor_paths(settings, path.parent)
 
 
@@ -87,16 +105,16 @@ def _parse_override(override: str) -> DictConfig:
 
 
 def _anchor_paths(settings: DictConfig, folder: Path) -> DictConfig:
-    """Inputs that start with ./ or ../ are relative to where they were written, so a recipe runs from anywhere."""
+    """Make inputs that start with ./ or ../ relative to `folder`, so that a recipe runs from anywhere."""
     for key in _PATH_KEYS:
         value = OmegaConf.select(settings, key, throw_on_resolution_failure=False)
         if isinstance(value, str) and value.startswith(("./", "../", "~/")):
-            OmegaConf.update(settings, key, str((folder / Path(value).expanduser()).resolve()))
+            OmegaConf.update(settings, key, _escape(str((folder / Path(value).expanduser()).resolve())))
     return settings
 
 
 def _key(error: Mapping[str, Any]) -> str:
-    """Without the list index or type name that pydantic puts after it."""
+    """The setting at fault, without the list index or type name that pydantic puts after it."""
     path = ".".join(map(str, error["loc"]))
     return next((key for key in _SETTINGS if path.startswith(f"{key}.")), path)
 
@@ -120,7 +138,7 @@ def _explain(error: Mapping[str, Any]) -> str:
 
 
 def _nearest(key: str) -> str | None:
-    """Looks at the last part too, which finds a right name in the wrong section."""
+    """The setting most like `key`. Its last part counts double, which finds a right name in the wrong section."""
 
     def likeness(known: str) -> float:
         whole = difflib.SequenceMatcher(None, key, known).ratio()
