@@ -1,11 +1,8 @@
-"""The training loop: take rollouts, plan the updates, learn, evaluate, log, save.
-
-A source hides where rollouts come from. A live one pushes the weights and checks the sampler before it samples.
-"""
+"""The training loop. Each step is: push, check, collect, plan, update, log."""
 
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,151 +10,198 @@ from accelerate.utils import set_seed
 
 from replay import distributed
 from replay.errors import ReplayError, warn_once
-from replay.metrics import Metrics
+from replay.metrics import Metrics, Reduced
 from replay.samplers import derive_seed
 from trainers import quickstart
-from trainers.check import compare_replays
-from trainers.checkpoint import Checkpoints, Progress
-from trainers.config.objective import Objective, build_objective
+from trainers.check import AgreementCheck, compare_replays
+from trainers.checkpoint import Checkpoints, fingerprint
+from trainers.config.objective import build_objective
 from trainers.config.preflight import preflight
 from trainers.config.schema import Config
-from trainers.data.base import Rollouts, Source
+from trainers.data.base import Groups, Source
 from trainers.data.online import OnlineSource
 from trainers.data.recorded import RecordedSource
 from trainers.learner import Learner
 from trainers.parallel import accelerated
 from trainers.planning import plan_updates
 from trainers.policy import Policy
-from trainers.run.console import counting, say, say_step
+from trainers.run.console import counting, say
 from trainers.run.folder import claim_folder, keep_config, keep_samples
 from trainers.run.signals import Stopped, StopRequest
 from trainers.run.tracking import Tracker
 
-_MOST_EMPTY_STEPS = 3
+_MOST_WASTED_STEPS = 3
 
 
 @dataclass(frozen=True)
 class Result:
-    """`signal` is the number of the one that ended the run early, or 0."""
+    """`signal` is the number of the one that ended the run early, or 0. `all_skipped`: no gradient was finite."""
 
     output_dir: Path
     step: int
     signal: int = 0
-
-
-@dataclass
-class _Run:
-    config: Config
-    folder: Path
-    objective: Objective
-    policy: Policy
-    source: Source
-    tracker: Tracker
-    checkpoints: Checkpoints
-    progress: Progress
-    stop: StopRequest
+    all_skipped: bool = False
 
 
 def train(config: Config) -> Result:
     """Run `config` to its last step, or until a signal. Call it on every rank."""
-    with _set_up(config) as run, run.stop:
-        with suppress(Stopped):
-            _take_steps(run)
-        run.checkpoints.export(run.checkpoints.save(run.policy, run.progress))
-        say(f"The model of step {run.progress.step} is in {run.folder / 'model'}")
-        if run.progress.step < config.steps:
-            say(f"To continue: --config {run.folder / 'config.yaml'} resume=true")
-            return Result(run.folder, run.progress.step, run.stop.agreed())
-        run.tracker.close()
-        if config.check.summary:
-            with suppress(Stopped):
-                compare_replays(run.policy, run.source.peek(run.progress.step), config.batch.micro_tokens)
-        return Result(run.folder, run.progress.step)
+    with ExitStack() as held:
+        run = _Run(config, held)
+        with run.stop.listening():
+            with _followed_by(run.tracker.close):
+                keep_config(config, run.folder)  # Only now, so that a resume with a mistake leaves the file as it was.
+                with suppress(Stopped):
+                    run.take_steps()
+                run.checkpoints.export(run.save())
+                say(f"The model of step {run.progress.step} is in {run.folder / 'model'}")
+            if run.progress.step < config.steps:
+                say(f"To continue: --config {run.folder / 'config.yaml'} resume=true")
+                return Result(run.folder, run.progress.step, run.stop.agreed())
+            if config.check.summary:
+                with suppress(Stopped):
+                    run.summarise()
+        return Result(run.folder, run.progress.step, all_skipped=run.skipped_steps > 0 and not run.has_updated)
 
 
-def _take_steps(run: _Run) -> None:
-    config, start = run.config, run.progress.step
-    learner = Learner(config, run.objective, run.policy, run.tracker.observe, run.stop)
-    last_useful_step = start - _MOST_EMPTY_STEPS
-    if start == 0 and (baseline := run.source.evaluate(0)):
-        say_step(0, config.steps, run.tracker.log(0, baseline))
-
-    with counting("Training", start, config.steps) as steps:
-        for step in steps:
-            run.stop.check()
-            set_seed(derive_seed(config.seed, "step", step, distributed.rank()) % 2**32)
-            began = time.perf_counter()
-            with _saving_on_error(run):
-                rollouts = run.source.take(step)
-                sampled = time.perf_counter()
-                updates, metrics = plan_updates(rollouts.groups, config, run.objective, run.policy)
-                last_useful_step = step if updates else last_useful_step
-                _check_not_starved(empty_steps=step - last_useful_step)
-                _keep_rollouts(run, rollouts, step)
-
-            metrics += rollouts.metrics + learner.learn(updates, step)
-            metrics += Metrics.max("time/rollouts", sampled - began)
-            metrics += Metrics.max("time/step", time.perf_counter() - began)
-            position = run.progress.position + config.rollout.groups
-            run.progress = replace(run.progress, step=step + 1, position=position)
-
-            with _saving_on_error(run):
-                try:
-                    metrics += run.source.evaluate(step + 1)
-                finally:
-                    say_step(step + 1, config.steps, run.tracker.log(step + 1, metrics))
-            if (step + 1) % config.checkpoint.every == 0:
-                run.checkpoints.save(run.policy, run.progress)
-
-
-@contextmanager
-def _set_up(config: Config) -> Iterator[_Run]:
-    """Whatever is wrong with the settings, the model or the data is raised here, before any weight changes."""
-    given, objective, stop = config, build_objective(config), StopRequest()
-    preflight(config, objective.recipe)
-    with accelerated(config) as accelerator, claim_folder(config) as folder:
-        checkpoints = Checkpoints(folder, config.checkpoint.keep)
-        checkpoint, start = distributed.on_every_rank(checkpoints.latest)
+class _Run:
+    def __init__(self, config: Config, held: ExitStack) -> None:
+        """Whatever is wrong with the settings, the model or the data is raised here, before any weight changes."""
+        self.objective, self.stop = build_objective(config), StopRequest()
+        preflight(config, self.objective.recipe)
+        accelerator = held.enter_context(accelerated(config))
+        self.folder = folder = claim_folder(config, held)
+        self.checkpoints = Checkpoints(folder, config.checkpoint.keep)
+        checkpoint, start = self.checkpoints.latest()
         say(f"Resuming {folder} after step {start.step}" if checkpoint else f"Writing to {folder}")
         if config.model.name is None:
             config = quickstart.prepare(config, folder, reuse=checkpoint is not None)
+        self.config = config
         set_seed(derive_seed(config.seed, "weights") % 2**32)
-        policy = Policy(config, accelerator, checkpoint, with_reference=objective.recipe.needs_ref_logprobs)
-        source: Source
-        if config.data.rollouts:
-            source = RecordedSource(config, policy, folder, start.step, start.position)
-        else:
-            source = OnlineSource(config, policy, folder, start.step, start.position, stop)
-        with closing(source), closing(Tracker(config, accelerator, folder, start, policy.tokenizer)) as tracker:
-            keep_config(given, folder)  # Only now, so that a resume with a mistake in it leaves the file as it was.
-            progress = replace(start, wandb_id=tracker.wandb_id)
-            yield _Run(config, folder, objective, policy, source, tracker, checkpoints, progress, stop)
+        self.policy = Policy(config, accelerator, checkpoint, with_reference=self.objective.recipe.needs_ref_logprobs)
+        self.source: Source = (
+            RecordedSource(config, self.policy, start.step, start.position)
+            if config.data.rollouts
+            else OnlineSource(config, self.policy, folder, start.step, start.position, self.stop)
+        )
+        held.callback(self.source.close)
+        name = str(config.data.rollouts or config.data.prompts)
+        data = distributed.on_main_rank(lambda: fingerprint(name, self.source.order.size))
+        if start.data not in (None, data):
+            raise ReplayError(
+                f"{name} has changed since {checkpoint} was saved, so the run would lose its place in the data. "
+                'Restore it, or accept the change by setting "data" to null in that checkpoint\'s state.json.'
+            )
+        self.agreement = AgreementCheck(config, self.policy, folder)
+        self.tracker = Tracker(config, accelerator, folder, start, self.policy.tokenizer)
+        self.learner = Learner(config, self.objective, self.policy, self.tracker.observe, self.stop)
+        self.progress = replace(start, wandb_id=self.tracker.wandb_id, data=data)
+        # An empty first step stops the run at once, since that is a mistake in the set-up.
+        self.empty_steps, self.skipped_steps, self.has_updated = _MOST_WASTED_STEPS - 1, 0, False
+
+    def take_steps(self) -> None:
+        if self.progress.step == 0 and (baseline := self._evaluate(0)):
+            self.tracker.log(0, baseline)
+        with counting("Training", self.progress.step, self.config.steps) as steps:
+            for step in steps:
+                self.stop.check()
+                self._step(step)
+                if (step + 1) % self.config.checkpoint.every == 0:
+                    self.save()
+
+    def _step(self, step: int) -> None:
+        set_seed(derive_seed(self.config.seed, "step", step, distributed.rank()) % 2**32)
+        began = time.perf_counter()
+        with self._saving_on_error():
+            if self.source.needs_weights(step):
+                self.source.push(step)
+                self._check(step)
+            groups, metrics = self.source.collect(step)
+            metrics += self.agreement.metrics() + Metrics.max("time/rollouts", time.perf_counter() - began)
+            updates, planned = plan_updates(groups, self.config, self.objective, self.policy)
+            self._stop_if_starved(is_empty=not updates)
+            self._keep_rollouts(groups, step)
+
+        metrics += planned + self.learner.learn(updates, step)
+        metrics += Metrics.max("time/step", time.perf_counter() - began)
+        position = self.progress.position + self.config.rollout.groups
+        self.progress = replace(self.progress, step=step + 1, position=position)
+
+        with self._saving_on_error(), _followed_by(lambda: self._stop_if_stuck(self.tracker.log(step + 1, metrics))):
+            metrics += self._evaluate(step + 1)
+
+    def save(self) -> Path:
+        return self.checkpoints.save(self.policy.save, self.progress)
+
+    def summarise(self) -> None:
+        """Print the mismatch of a step's worth of samples, with and without each replay."""
+        step, rollout = self.progress.step, self.config.rollout
+        if self.source.needs_weights(step):
+            self.source.push(step)
+            self._check(step)
+        samples = self.source.probe(step, rollout.groups * rollout.group_size, rollout.max_new_tokens)
+        compare_replays(self.policy, samples, self.config.batch.micro_tokens)
+
+    def _check(self, version: int) -> None:
+        if (check := self.config.check).samples:
+            self.agreement.run(self.source.probe(version, check.samples, check.max_new_tokens), version)
+
+    def _evaluate(self, step: int) -> Metrics:
+        """Held-out reward of the policy that has taken `step` steps, if it is due."""
+        evaluation = self.config.evaluation
+        if not evaluation.prompts or (step % evaluation.every and step != self.config.steps):
+            return Metrics()
+        self.source.push(step)
+        self._check(step)
+        return self.source.evaluate(step)
+
+    def _keep_rollouts(self, groups: Groups, step: int) -> None:
+        if (every := self.config.checkpoint.rollouts_every) and step % every == 0:
+            samples = [replace(each, group=f"{step + 1}/{n}") for n, group in groups.items() for each in group]
+            keep_samples(samples, self.folder / "rollouts" / f"step-{step + 1:06d}")
+
+    def _stop_if_starved(self, is_empty: bool) -> None:
+        self.empty_steps = self.empty_steps + 1 if is_empty else 0
+        advice = "Every sample was lost, dropped by a reward or an environment, or masked by rollout.mask_truncated."
+        if self.empty_steps >= _MOST_WASTED_STEPS:
+            raise ReplayError(f"There is nothing to learn from. {advice}")
+        if is_empty:
+            warn_once(f"A step made no update. {advice}")
+
+    def _stop_if_stuck(self, logged: Reduced) -> None:
+        if logged.get("train/updates"):
+            self.skipped_steps, self.has_updated = 0, True
+        elif logged.get("train/skipped_updates"):
+            self.skipped_steps += 1
+        if self.skipped_steps >= _MOST_WASTED_STEPS:
+            raise ReplayError(
+                f"Every update of the last {self.skipped_steps} steps was skipped, since no gradient was finite. "
+                "Check the loss and the size of the rewards, or try a lower optimizer.lr or model.dtype=float32."
+            )
+
+    @contextmanager
+    def _saving_on_error(self) -> Iterator[None]:
+        """Save after an error that all ranks raise together between steps, such as a lost server or a failed check."""
+        try:
+            yield
+        except ReplayError as error:
+            if self.progress.step == 0:
+                raise
+            try:
+                outcome = f"The run is saved in {self.save()}, and resume=true continues it."
+            except ReplayError as second:
+                outcome = f"The run could not be saved: {second}"
+            raise ReplayError(f"{error}\n{outcome}") from None
 
 
 @contextmanager
-def _saving_on_error(run: _Run) -> Iterator[None]:
-    """For errors that all ranks raise together between two steps, such as a lost server or a failed check."""
+def _followed_by(action: Callable[[], object]) -> Iterator[None]:
+    """Like `finally`, except that a failure of `action` never hides the block's own error."""
     try:
         yield
-    except ReplayError as error:
-        if run.progress.step == 0:
-            raise
-        saved = run.checkpoints.save(run.policy, run.progress)
-        raise ReplayError(f"{error}\nThe run is saved in {saved}, and resume=true continues it.") from None
-
-
-def _check_not_starved(empty_steps: int) -> None:
-    """Stops at once if a process's first step is empty, since that is a mistake in the set-up."""
-    advice = "Every sample was lost, dropped by a reward or an environment, or masked by rollout.mask_truncated."
-    if empty_steps >= _MOST_EMPTY_STEPS:
-        raise ReplayError(f"There is nothing to learn from. {advice}")
-    if empty_steps:
-        warn_once(f"A step made no update. {advice}")
-
-
-def _keep_rollouts(run: _Run, rollouts: Rollouts, step: int) -> None:
-    every = run.config.checkpoint.rollouts_every
-    if every and step % every == 0:
-        folder = run.folder / "rollouts" / f"step-{step + 1:06d}"
-        samples = [replace(each, group=f"{step + 1}/{n}") for n, group in rollouts.groups.items() for each in group]
-        keep_samples(samples, folder)
+    except BaseException:
+        try:
+            action()
+        except ReplayError as second:
+            warn_once(str(second))
+        raise
+    action()

@@ -1,13 +1,16 @@
-"""What every source of rollouts hands to the loop."""
+"""What the training loop asks of a source of rollouts."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from replay.metrics import Metrics
 from replay.rollouts import Experience
+from trainers.data.order import DataOrder
 
 Messages = list[dict[str, Any]]
+# Rewarded experiences, by the group's number in the step. Numbers do not depend on the count of ranks.
+Groups = dict[int, list[Experience]]
 
 
 @dataclass(frozen=True)
@@ -20,32 +23,29 @@ class Episode:
     columns: dict[str, Any]
 
 
-@dataclass(frozen=True)
-class Rollouts:
-    """This rank's share of a step.
-
-    Attributes:
-        groups: rewarded experiences, by the group's number in the step. Numbers do not depend on the count of ranks.
-    """
-
-    groups: dict[int, list[Experience]]
-    metrics: Metrics = field(default_factory=Metrics)
-
-
 class Source(ABC):
-    """Every rank calls each method. A `ReplayError` is raised on all ranks together."""
+    """Every rank calls each method and gets its own share. A `ReplayError` is raised on all ranks together."""
+
+    order: DataOrder
 
     @abstractmethod
-    def take(self, step: int) -> Rollouts:
-        """Rollouts for the policy that has taken `step` steps."""
+    def needs_weights(self, step: int) -> bool:
+        """Whether to push and check the policy that has taken `step` steps."""
+
+    def push(self, version: int) -> None:  # noqa: B027 (a recording has no sampler)
+        """Finish what is being sampled, and send the policy to the sampler."""
+
+    @abstractmethod
+    def probe(self, version: int, count: int, max_new_tokens: int) -> list[Experience]:
+        """Samples of the weights last pushed, to measure mismatch on. Does not change what `collect` gives."""
+
+    @abstractmethod
+    def collect(self, step: int) -> tuple[Groups, Metrics]:
+        """The rollouts to train on in `step`, counted from 0."""
 
     def evaluate(self, step: int) -> Metrics:
-        """Held-out reward of the policy that has taken `step` steps, if it is due."""
+        """Held-out reward of the weights last pushed."""
         return Metrics()
 
-    @abstractmethod
-    def peek(self, step: int) -> list[Experience]:
-        """Samples to measure mismatch on. Changes nothing about what `take` gives."""
-
-    def close(self) -> None:  # noqa: B027 (a source that holds nothing need not override this)
+    def close(self) -> None:  # noqa: B027
         """Release threads and connections."""

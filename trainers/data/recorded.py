@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import replay
 from replay import distributed, scoring
@@ -13,10 +12,9 @@ from replay.metrics import Metrics
 from replay.models.wrappers import language_model
 from replay.rollouts import Experience, Sampling
 from replay.rollouts.groups import group_of
-from trainers.check import AgreementCheck
 from trainers.config.objective import build_objective
 from trainers.config.schema import Config
-from trainers.data.base import Episode, Rollouts, Source
+from trainers.data.base import Episode, Groups, Source
 from trainers.data.order import DataOrder
 from trainers.data.prompts import as_text
 from trainers.data.rewards import Rewards, describe_groups
@@ -30,7 +28,7 @@ _UNFINISHED = ("abort", "nan", "unfinished")
 class RecordedSource(Source):
     """A group is the samples of one response, or those given one `group`. Each step takes the next `rollout.groups`."""
 
-    def __init__(self, config: Config, policy: Policy, folder: Path, first_step: int, first_position: int) -> None:
+    def __init__(self, config: Config, policy: Policy, first_step: int, first_position: int) -> None:
         self._config = config
         self._policy = policy
         self._experiences = distributed.on_every_rank(self._load)
@@ -49,28 +47,24 @@ class RecordedSource(Source):
                 f"No group of {config.data.rollouts} has two different rewards, so every advantage is 0. Samples "
                 "are compared within a response; give records the same `group` to compare them across responses."
             )
-        self._order = DataOrder(len(self._groups), config, first_step, first_position)
-        self._check = AgreementCheck(config, policy, folder)
-        if config.check.samples and first_step == 0:  # Later, the policy has rightly moved away from the recording.
-            self._check.run(self._evenly_spaced(config.check.samples), version=0)
+        self.order = DataOrder(len(self._groups), config, first_step, first_position)
 
-    def take(self, step: int) -> Rollouts:
-        chosen = {g: self._groups[self._order.item(step, g)] for g in own_share(self._config.rollout.groups)}
+    def needs_weights(self, step: int) -> bool:
+        return step == 0  # Later, the policy has rightly moved away from the recording.
+
+    def probe(self, version: int, count: int, max_new_tokens: int) -> list[Experience]:
+        size = len(self._experiences)
+        count = min(count, size)
+        return [self._experiences[number * size // count] for number in own_share(count)]
+
+    def collect(self, step: int) -> tuple[Groups, Metrics]:
+        chosen = {g: self._groups[self.order.item(step, g)] for g in own_share(self._config.rollout.groups)}
         groups = {
             group: [replace(self._experiences[index], reward=r) for index, r in rewards.items() if r is not None]
             for group, rewards in chosen.items()
         }
         dropped = sum(map(len, chosen.values())) - sum(map(len, groups.values()))
-        metrics = describe_groups(groups.values()) + Metrics.sum("reward/dropped_samples", dropped)
-        return Rollouts(groups, metrics + self._check.metrics())
-
-    def peek(self, step: int) -> list[Experience]:
-        return self._evenly_spaced(self._config.rollout.groups * self._config.rollout.group_size)
-
-    def _evenly_spaced(self, count: int) -> list[Experience]:
-        size = len(self._experiences)
-        count = min(count, size)
-        return [self._experiences[number * size // count] for number in own_share(count)]
+        return groups, describe_groups(groups.values()) + Metrics.sum("reward/dropped_samples", dropped)
 
     def _load(self) -> Sequence[Experience]:
         data = self._config.data
@@ -85,7 +79,7 @@ class RecordedSource(Source):
         return experiences
 
     def _examine(self) -> list[tuple[int, str, float | None]]:
-        """Check this rank's share against the model, and give each sample's index, group and reward."""
+        """Validate this rank's share against the model, and give each sample's index, group and reward."""
         has_rewards = any(experience.reward is not None for experience in self._experiences)
         rewards = None
         if self._config.reward.functions or not has_rewards:
@@ -119,7 +113,7 @@ def _require_member_logprobs(experiences: Sequence[Experience]) -> None:
         if experience.action_mask.any() and (logprobs is None or logprobs.isnan().any()):
             raise ReplayError(
                 f"{experience.origin}: score centering and top-k DPPO need the sampler's logprob of every member of "
-                "each support or top-k head, and this sample lacks some. Record top logprobs, or choose another loss."
+                "each support, and this sample lacks some. Record top logprobs, or choose another loss."
             )
 
 

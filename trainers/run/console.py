@@ -1,7 +1,7 @@
 """What a run shows on rank 0's terminal."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from rich.console import Console
@@ -15,6 +15,7 @@ _COLUMNS = (
     ("k1", "mismatch/k1", "+.1e"),
     ("k3", "mismatch/k3", ".1e"),
     ("grad", "train/grad_norm", ".2e"),
+    ("skipped updates", "train/skipped_updates", ".0f"),
     ("seconds", "time/step", ".1f"),
     ("held-out reward", "eval/reward", ".3f"),
 )
@@ -22,10 +23,12 @@ _COLUMNS = (
 
 def say(text: str) -> None:
     if distributed.rank() == 0:
-        print(printable(text), flush=True)
+        with suppress(OSError):  # A closed terminal or pipe must not cost the run its checkpoint.
+            print(printable(text), flush=True)
 
 
 def say_step(step: int, steps: int, values: Mapping[str, float]) -> None:
+    values = {key: value for key, value in values.items() if value or key != "train/skipped_updates"}
     shown = [f"{label} {values[key]:{style}}" for label, key, style in _COLUMNS if key in values]
     say("  ".join([f"step {step:>{len(str(steps))}}/{steps}", *shown]))
 

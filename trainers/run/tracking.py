@@ -1,6 +1,6 @@
 """Where a step's numbers go: metrics.jsonl, the HTML report, and the wandb run of accelerate's tracker."""
 
-import json
+import math
 import os
 from pathlib import Path
 from typing import Any
@@ -9,16 +9,13 @@ from accelerate import Accelerator
 
 from replay import distributed
 from replay.diagnostics.report import write_report
-from replay.diagnostics.report.runs import METRICS_FILE, TOKENS_FILE
+from replay.diagnostics.report.runs import METRICS_FILE, rewind
 from replay.errors import ReplayError
 from replay.integrations.monitor import Monitor
-from replay.io import write_atomically
 from replay.metrics import Metrics, Reduced
-from replay.rollouts import Batch
-from replay.scoring import Scores
 from trainers.checkpoint import Progress
 from trainers.config.schema import Config
-from trainers.run.console import say
+from trainers.run.console import say, say_step
 
 
 class Tracker:
@@ -27,24 +24,24 @@ class Tracker:
     def __init__(self, config: Config, accelerator: Accelerator, folder: Path, start: Progress, tokenizer: Any) -> None:
         self._accelerator = accelerator
         self._folder = folder
-        self._is_closed = False
-        distributed.on_main_rank(lambda: _forget_after(folder, start.step))
+        self._steps = config.steps
+        # A run at step 0 also takes its evaluation before training again.
+        distributed.on_main_rank(lambda: rewind(folder, start.step or -1))
         self.wandb_id: str | None = distributed.on_main_rank(lambda: self._start_wandb(config, folder, start.wandb_id))
         run = accelerator.get_tracker("wandb", unwrap=True) if accelerator.trackers else None
         self._monitor = Monitor(tokenizer=tokenizer, output_dir=folder, run=run)
-
-    def observe(self, batch: Batch, scores: Scores) -> None:
-        """A micro-batch of the step, scored before the step changed any weight."""
-        self._monitor.observe(batch, scores)
+        self.observe = self._monitor.observe
 
     def log(self, step: int, metrics: Metrics) -> Reduced:
-        return self._monitor.log(metrics, step)
+        """Reduce, store and print a step's metrics. A failed write is raised on all ranks."""
+        values = metrics.reduce()
+        if values.get("train/skipped_updates") and not values["train/updates"]:
+            values["train/grad_norm"] = math.nan  # The mean of no finite norm would read as a gradient of 0.
+        say_step(step, self._steps, values)
+        return distributed.on_every_rank(lambda: self._monitor.log(values, step))
 
     def close(self) -> None:
-        """Finish the wandb run and write the report, once."""
-        if self._is_closed:
-            return
-        self._is_closed = True
+        """Finish the wandb run and write the report."""
         self._monitor.close()
         # `end_training` would also destroy a process group that the caller may own.
         for tracker in self._accelerator.trackers:
@@ -75,11 +72,3 @@ class Tracker:
         except wandb.errors.Error as error:
             raise ReplayError(f"wandb did not start: {error} Set wandb.mode=offline to run without it.") from None
         return self._accelerator.get_tracker("wandb", unwrap=True).id
-
-
-def _forget_after(folder: Path, step: int) -> None:
-    """Steps past the checkpoint will be taken again. A crash may also have cut the last line short."""
-    (folder / TOKENS_FILE).unlink(missing_ok=True)
-    file = folder / METRICS_FILE
-    lines = file.read_text().splitlines(keepends=True) if file.exists() and step else []
-    write_atomically(file, "".join(line for line in lines if line.endswith("\n") and json.loads(line)["step"] <= step))

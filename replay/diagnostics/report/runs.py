@@ -2,14 +2,17 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import BinaryIO
 
 from replay.diagnostics.report.layout import was_measured
 from replay.diagnostics.report.snapshot import Snapshot
 from replay.errors import ReplayError, warn_once
+from replay.io import atomic_file
 
 METRICS_FILE = "metrics.jsonl"
 TOKENS_FILE = "tokens.json"
@@ -38,22 +41,45 @@ class Run:
 
 
 def append_metrics(folder: Path, step: int, metrics: Mapping[str, float]) -> None:
-    """JSON has no NaN or infinity, so they are written as null."""
+    """Add a line. JSON has no NaN or infinity, so they are written as null."""
     row = {"step": step} | {key: value if math.isfinite(value) else None for key, value in metrics.items()}
-    with (folder / METRICS_FILE).open("a", encoding="utf-8") as file:
-        file.write(json.dumps(row) + "\n")
+    with _appending(folder) as file:
+        file.write(json.dumps(row).encode() + b"\n")
 
 
 def prepare_folder(folder: Path) -> None:
-    """Create it, or drop the half line that a killed run left, which would spoil the next one."""
+    """Create the folder, or drop the half line that a killed run left, which would spoil the next line."""
+    with _appending(folder) as file:
+        file.seek(0)
+        file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
+
+
+def rewind(folder: Path, step: int) -> None:
+    """Forget what was logged after `step`, which a resumed run will log again."""
+    kept = [line.strip() + b"\n" for logged, _, line in read_metrics(folder) if logged <= step]
+    with atomic_file(folder / METRICS_FILE) as file:
+        file.writelines(kept)
+    with suppress(ReplayError):
+        if Snapshot.load(folder / TOKENS_FILE).step <= step:
+            return
+    (folder / TOKENS_FILE).unlink(missing_ok=True)
+
+
+def read_metrics(folder: Path) -> Iterator[tuple[int, dict[str, float], bytes]]:
+    """The step, the numbers and the text of each line, without blank lines or a last one that was cut short."""
     path = folder / METRICS_FILE
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with path.open("a+b") as file:
-            file.seek(0)
-            file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
+        lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
     except OSError as error:
-        raise ReplayError(f"Cannot write {path}: {error.strerror}. Choose another output_dir.") from error
+        raise ReplayError(f"Cannot read {path}: {error.strerror}.") from error
+    for number, line in enumerate(lines, 1):
+        try:
+            if line.strip():
+                yield *_parse_row(line), line
+        except (ValueError, OverflowError, RecursionError) as error:
+            if line.endswith(b"\n"):
+                raise ReplayError(f"{path} line {number}: {error}. Repair or delete that line.") from error
+            warn_once(f"{path} ends in an unfinished line, which is left out.")
 
 
 def read_runs(paths: Sequence[str | Path]) -> list[Run]:
@@ -83,33 +109,28 @@ def _names(folders: Sequence[Path]) -> list[str]:
 
 
 def _read_run(folder: Path, name: str) -> Run:
-    tokens = folder / TOKENS_FILE
-    return Run(name, _read_rows(folder / METRICS_FILE), Snapshot.load(tokens) if tokens.exists() else None)
-
-
-def _read_rows(path: Path) -> dict[int, dict[str, float]]:
-    try:
-        lines = path.read_bytes().splitlines(keepends=True)
-    except OSError as error:
-        raise ReplayError(f"Cannot read {path}: {error.strerror}.") from error
     rows: dict[int, dict[str, float]] = {}
-    for number, line in enumerate(lines, 1):
-        if not line.strip():
-            continue
-        try:
-            step, row = _parse_row(line)
-        except (ValueError, OverflowError, RecursionError) as error:
-            if line.endswith(b"\n") or not rows:
-                raise ReplayError(f"{path} line {number}: {error}. Repair or delete that line.") from error
-            warn_once(f"{path} ends in an unfinished line, which is left out.")
-            break
+    for step, row, _ in read_metrics(folder):
         # A step that goes back is a resumed run, which does the later steps again.
         while rows and next(reversed(rows)) > step:
             rows.popitem()
         rows.setdefault(step, {}).update(row)
     if not rows:
-        raise ReplayError(f"{path} is empty. Wait until the run has logged its first step.")
-    return rows
+        raise ReplayError(f"{folder / METRICS_FILE} is empty. Wait until the run has logged its first step.")
+    tokens = folder / TOKENS_FILE
+    return Run(name, rows, Snapshot.load(tokens) if tokens.exists() else None)
+
+
+@contextmanager
+def _appending(folder: Path) -> Iterator[BinaryIO]:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with (folder / METRICS_FILE).open("a+b") as file:
+            yield file
+    except OSError as error:
+        raise ReplayError(
+            f"Cannot write {folder / METRICS_FILE}: {error.strerror}. Free some space, or choose another output_dir."
+        ) from error
 
 
 def _parse_row(line: bytes) -> tuple[int, dict[str, float]]:
