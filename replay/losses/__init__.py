@@ -1,14 +1,12 @@
 """Policy losses on plain tensors: objective, importance weight, rejection and aggregation, chosen by a `Recipe`."""
 
 from replay.losses.advantages import group_advantages
-from replay.losses.aggregation import Totals, totals
-from replay.losses.correction import Correction, correct
+from replay.losses.aggregation import Totals
+from replay.losses.correction import Correction, correct, totals
 from replay.losses.inputs import Mismatch, Tokens
-from replay.losses.objectives import CISPO, DPPO, GSPO, IPO, PPO, SAPO, Reinforce
+from replay.losses.objectives import CISPO, DPPO, GSPO, IPO, PPO, SAPO, ReferenceKL, Reinforce
 from replay.losses.policy import LossOutput, policy_loss
-from replay.losses.presets import PRESETS, preset
-from replay.losses.recipe import Recipe
-from replay.losses.reference_kl import ReferenceKL
+from replay.losses.recipe import PRESETS, Recipe, preset
 from replay.losses.rejection import K2, K3, OffPolicySequence, RatioBand, Stale, Veto
 from replay.losses.weights import CIS, Clip, Mask, Ratio, Truncate
 

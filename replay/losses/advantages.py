@@ -1,7 +1,7 @@
 """Advantages from the rewards of several rollouts of one prompt."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from replay.errors import ReplayError
 from replay.losses.checks import check_choice
 
 Method = Literal["grpo", "dr_grpo", "rloo"]
-METHODS = ("grpo", "dr_grpo", "rloo")
+METHODS = get_args(Method)
 
 
 def group_advantages(

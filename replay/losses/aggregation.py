@@ -1,21 +1,12 @@
 """From per-token losses to one number, with denominators that count the whole optimiser step."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal, get_args
 
-import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from replay.distributed import sum_over_ranks, world_size
-from replay.errors import ReplayError
-
-if TYPE_CHECKING:
-    from replay.losses.correction import Correction
-
 Aggregation = Literal["token-mean", "token-sum", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm"]
-AGGREGATIONS = ("token-mean", "token-sum", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm")
+AGGREGATIONS = get_args(Aggregation)
 
 
 @dataclass(frozen=True)
@@ -36,27 +27,6 @@ class Totals:
     weight_count: Tensor | None = None
 
 
-def totals(masks: "Tensor | Iterable[Tensor | Correction]", *, group: "dist.ProcessGroup | None" = None) -> Totals:
-    """Count one optimiser step over its micro-batches and ranks. Every rank must call this, even with no masks.
-
-    Pass the result to each `policy_loss` of the step and add up their gradients. The losses are already scaled for
-    the averaging that DDP and FSDP do, so nothing may divide them again.
-
-    Args:
-        masks: This rank's [B, C] masks, one per micro-batch. A recipe that `needs_prepass` takes what `correct`
-            returns for each micro-batch instead.
-        group: The ranks that average their gradients. All of them by default.
-    """
-    parts = [_local(part) for part in ([masks] if isinstance(masks, Tensor) else masks)]
-    measured = all(part.weight_sum is not None for part in parts)
-    sums = torch.stack([_as_vector(part) for part in parts]).sum(0) if parts else torch.zeros(4, dtype=torch.float64)
-    ranks = world_size(group)
-    tokens, sequences, weight_sum, weight_count = sum_over_ranks(sums, group)
-    if not measured:
-        return Totals(tokens.long(), sequences.long(), ranks)
-    return Totals(tokens.long(), sequences.long(), ranks, weight_sum, weight_count)
-
-
 def count(lengths: Tensor) -> tuple[Tensor, Tensor]:
     """Tokens and non-empty sequences."""
     return lengths.long().sum(), (lengths > 0).sum()
@@ -73,18 +43,3 @@ def aggregate(sums: Tensor, lengths: Tensor, step: Totals, mode: Aggregation, ma
     elif mode == "seq-mean-token-sum-norm":
         sums = sums / max_length
     return sums.sum() / step.sequences.clamp(min=1)
-
-
-def _local(part: "Tensor | Correction") -> Totals:
-    if isinstance(part, Tensor) and part.ndim == 2:
-        return Totals(*count(part.bool().sum(1)))
-    counts = getattr(part, "counts", None)
-    if not isinstance(counts, Totals):
-        found = f"shape {list(part.shape)}" if isinstance(part, Tensor) else f"a {type(part).__name__}"
-        raise ReplayError(f"totals takes one [B, C] mask (or one result of correct) per micro-batch, but got {found}.")
-    return counts
-
-
-def _as_vector(part: Totals) -> Tensor:
-    values = (part.tokens, part.sequences, part.weight_sum, part.weight_count)
-    return torch.stack([(torch.zeros_like(part.tokens) if value is None else value).double() for value in values])

@@ -1,18 +1,19 @@
-"""The half of the loss that has no gradient: importance weights, rejection and the mismatch metrics."""
+"""The half of the loss that has no gradient: importance weights, rejection, mismatch metrics and the step's counts."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
+from replay.distributed import sum_over_ranks, world_size
 from replay.errors import ReplayError
 from replay.losses.aggregation import Totals, count
 from replay.losses.checks import check_tensor
 from replay.losses.inputs import Mismatch, compare
-from replay.losses.loss_metrics import rejection_metrics, weight_metrics
-from replay.losses.mismatch_metrics import mismatch_metrics
-from replay.losses.presets import as_recipe
-from replay.losses.recipe import Recipe, normalizes, weight_level
+from replay.losses.measures import mismatch_metrics, rejection_metrics, weight_metrics
+from replay.losses.recipe import Recipe, as_recipe, normalizes, weight_level
 from replay.losses.reductions import as_floats
 from replay.losses.rejection import Rule, rule_name
 from replay.losses.weights import Ratio
@@ -57,6 +58,42 @@ def correct(
     return apply_rules(recipe, m, totals)
 
 
+def totals(masks: Tensor | Iterable[Tensor | Correction], *, group: "dist.ProcessGroup | None" = None) -> Totals:
+    """Count one optimiser step over its micro-batches and ranks. Every rank must call this, even with no masks.
+
+    Pass the result to each `policy_loss` of the step and add up their gradients. The losses are already scaled for
+    the averaging that DDP and FSDP do, so nothing may divide them again.
+
+    Args:
+        masks: This rank's [B, C] masks, one per micro-batch. A recipe that `needs_prepass` takes what `correct`
+            returns for each micro-batch instead.
+        group: The ranks that average their gradients. All of them by default.
+    """
+    parts = [_local(part) for part in ([masks] if isinstance(masks, Tensor) else masks)]
+    measured = all(part.weight_sum is not None for part in parts)
+    sums = torch.stack([_as_vector(part) for part in parts]).sum(0) if parts else torch.zeros(4, dtype=torch.float64)
+    ranks = world_size(group)
+    tokens, sequences, weight_sum, weight_count = sum_over_ranks(sums, group)
+    if not measured:
+        return Totals(tokens.long(), sequences.long(), ranks)
+    return Totals(tokens.long(), sequences.long(), ranks, weight_sum, weight_count)
+
+
+def _local(part: Tensor | Correction) -> Totals:
+    if isinstance(part, Tensor) and part.ndim == 2:
+        return Totals(*count(part.bool().sum(1)))
+    counts = getattr(part, "counts", None)
+    if not isinstance(counts, Totals):
+        found = f"shape {list(part.shape)}" if isinstance(part, Tensor) else f"a {type(part).__name__}"
+        raise ReplayError(f"totals takes one [B, C] mask (or one result of correct) per micro-batch, but got {found}.")
+    return counts
+
+
+def _as_vector(part: Totals) -> Tensor:
+    values = (part.tokens, part.sequences, part.weight_sum, part.weight_count)
+    return torch.stack([(torch.zeros_like(part.tokens) if value is None else value).double() for value in values])
+
+
 def checked_mismatch(
     recipe: Recipe,
     logprobs: Tensor,
@@ -96,7 +133,7 @@ def apply_rules(recipe: Recipe, m: Mismatch, totals: Totals | None) -> Correctio
     kept = torch.ones_like(m.lengths)
     for verdict in verdicts.values():
         kept = kept * verdict
-    keep = (m.live * kept).bool() if verdicts else m.mask
+    keep = m.mask & kept.bool() if verdicts else m.mask
     ratio = m.live if recipe.weight is None else m.ratio_at(weight_level(recipe))
     scratch = torch.empty_like(m.live)
     metrics = mismatch_metrics(m, scratch) + weight_metrics(m, weights, ratio, kept, scratch)

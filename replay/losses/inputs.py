@@ -1,16 +1,71 @@
 """What the parts of a loss read. Masked slots are zeroed here, before anything takes an `exp`."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal, get_args
 
 import torch
 from torch import Tensor
 
-from replay.losses.members import LiveMembers
-from replay.losses.reductions import MAX_LOG_RATIO, as_floats, clean_logprobs, row_sum
+from replay.losses.reductions import MAX_LOG_RATIO, MIN_LOGPROB, as_floats, clean_logprobs, row_sum
+
+if TYPE_CHECKING:
+    from replay.logprobs import Members
+
+
+# One minus a float32 sum is rounding noise below this.
+MIN_TAIL = 1e-6
+
+
+@dataclass(frozen=True)
+class LiveMembers:
+    """Ragged [M] tensors. A member of a masked token, or one without a sampler logprob, has probability 0."""
+
+    shape: torch.Size
+    rows: Tensor
+    live: Tensor
+    logprobs: Tensor
+    sampler_logprobs: Tensor
+    probs: Tensor
+    sampler_probs: Tensor
+    is_sampled: Tensor
+    replayed: Tensor
+
+    def total(self, values: Tensor) -> Tensor:
+        """[B, C]: the sum over each token's members."""
+        zeros = self.probs.new_zeros(self.shape[0] * self.shape[1])
+        return zeros.index_add(0, self.rows, values.to(zeros.dtype)).view(self.shape)
+
+    def spread(self, values: Tensor) -> Tensor:
+        """[M]: each member gets its token's value."""
+        return values.expand(self.shape).reshape(-1)[self.rows]
+
+    def tv_terms(self) -> Tensor:
+        return (self.sampler_probs - self.probs).abs() / 2
+
+    def kl_terms(self) -> Tensor:
+        """Of KL(sampler ‖ trainer)."""
+        return self.sampler_probs * (self.sampler_logprobs - self.logprobs.detach())
+
+
+def live_members(members: "Members", mask: Tensor, dtype: torch.dtype) -> LiveMembers:
+    live = mask.reshape(-1)[members.rows] & ~members.sampler_logprobs.isnan()
+    logprobs = clean_logprobs(members.logprobs, live, dtype)
+    sampler_logprobs = clean_logprobs(members.sampler_logprobs, live, dtype)
+    return LiveMembers(
+        shape=mask.shape,
+        rows=members.rows,
+        live=live,
+        logprobs=logprobs,
+        sampler_logprobs=sampler_logprobs,
+        probs=logprobs.detach().exp() * live,
+        sampler_probs=sampler_logprobs.exp() * live,
+        is_sampled=members.is_sampled & live,
+        replayed=members.replayed,
+    )
+
 
 Level = Literal["token", "sequence", "geometric"]
-LEVELS = ("token", "sequence", "geometric")
+LEVELS = get_args(Level)
 
 
 @dataclass(frozen=True)
@@ -75,7 +130,7 @@ class Tokens:
         clamped: Bool. These tokens have no gradient through any of the above.
         advantages: [B, C] or [B, 1].
         mask: Bool, the tokens that count.
-        members: Both sides' probabilities over each token's support or head, or None.
+        members: Both sides' probabilities over each token's support or top logprobs, or None.
     """
 
     logprobs: Tensor
@@ -100,12 +155,12 @@ def compare(
     dtype = torch.promote_types(logprobs.dtype, torch.float32)
     live = as_floats(mask, dtype)
     given = row_sum(live)
-    # x - x is 0 for a finite x and NaN otherwise.
-    live.mul_((sampler_logprobs - sampler_logprobs).eq_(0))
+    sampler = sampler_logprobs.to(dtype).nan_to_num(0.0, 0.0, 0.0)
+    live.mul_(torch.eq(sampler, sampler_logprobs.to(dtype), out=torch.empty_like(live)))
+    sampler.mul_(live).clamp_(min=MIN_LOGPROB)
     mask, lengths = live.bool(), row_sum(live)
     current = clean_logprobs(logprobs, mask, dtype)
     trainer = current if old_logprobs is None else clean_logprobs(old_logprobs, mask, dtype)
-    sampler = clean_logprobs(sampler_logprobs, mask, dtype)
     raw_log_ratio = trainer - sampler
     log_ratio = raw_log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
     advantages = _with_token_axis(advantages).to(dtype)

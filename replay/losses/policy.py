@@ -8,24 +8,22 @@ from torch import Tensor
 
 from replay.errors import ReplayError
 from replay.losses.aggregation import Totals, aggregate
-from replay.losses.centering import centering_term
 from replay.losses.checks import check_tensor
 from replay.losses.correction import Correction, apply_rules, checked_mismatch, mean_weight, shrinks
-from replay.losses.inputs import Tokens, anchor
-from replay.losses.loss_metrics import objective_metrics
-from replay.losses.members import live_members
-from replay.losses.mismatch_metrics import member_metrics
-from replay.losses.objectives import Surrogate
-from replay.losses.presets import as_recipe
-from replay.losses.recipe import Recipe, normalizes
+from replay.losses.inputs import MIN_TAIL, LiveMembers, Tokens, anchor, compare, live_members
+from replay.losses.measures import member_metrics, objective_metrics
+from replay.losses.objectives import ReferenceKL, Reinforce, Surrogate
+from replay.losses.recipe import Recipe, as_recipe, normalizes
 from replay.losses.reductions import clean_logprobs, row_sum
-from replay.losses.reference_kl import ReferenceKL
 from replay.metrics import Metrics
 
 if TYPE_CHECKING:
     from replay.logprobs import Members
 
+
 _MEASURE_ONLY = ReferenceKL(coef=0.0)
+# Beyond top logprobs lie many rare tokens, not one common one. That matters to rules that look at probabilities.
+_LOG_TAIL_TOKENS = 10.0
 
 
 @dataclass(frozen=True)
@@ -121,7 +119,7 @@ def _policy_term(recipe: Recipe, t: Tokens, correction: Correction, step: Totals
     centering = None
     if recipe.centering:
         assert t.members is not None
-        centering = centering_term(recipe, t, t.members)
+        centering = _centering_term(recipe, t, t.members)
         loss = loss + t.advantages * (centering / mean_weight(step) if normalizes(recipe) else centering)
     return torch.where(correction.keep, loss, 0.0), objective_metrics(t, surrogate, correction.keep, centering)
 
@@ -169,8 +167,8 @@ def _check_anchor(recipe: Recipe, old_logprobs: Tensor | None, members: "Members
         raise ReplayError(f"{setting} is anchored on the sampler's member logprobs. Leave out old_logprobs.")
     if members is None or not members.has_sampler_logprobs:
         raise ReplayError(
-            f"{setting} needs the sampler's logprob of every member of each token's support or top-k head. Ask the "
-            "engine for them (top logprobs) and pass members=scores.members."
+            f"{setting} needs the sampler's logprob of every member of each token's support or top logprobs. Ask the "
+            "engine for them and pass members=scores.members."
         )
 
 
@@ -185,3 +183,38 @@ def _check_penalty_inputs(
         check_tensor("entropy", entropy, logprobs)
     if recipe.needs_entropy and (entropy is None or (logprobs.requires_grad and not entropy.requires_grad)):
         raise ReplayError("entropy_bonus needs entropy with gradient: score(model, batch, entropy_grad=True).entropy.")
+
+
+def _centering_term(recipe: Recipe, t: Tokens, members: LiveMembers) -> Tensor:
+    """`Σ_v sg(c_v)·log p_v` over each token's members, [B, C]. The loss gains the advantage times this.
+
+    If `f_v` is the factor that the recipe would put on `∇log p_v` had member v been sampled, `c_v = q_v·f_v`, which is
+    exact over a replayed support. Beyond top logprobs, the sampler is taken to be the trainer rescaled to the sampler's
+    tail mass. Since `Σ p_v·∇log p_v = 0` over the vocabulary, that tail can be written in terms of the members.
+    """
+    with torch.no_grad():
+        own = _factor(recipe, members.logprobs, members.sampler_logprobs, members.spread(t.advantages))
+        tail = (1 - members.total(members.probs)).clamp(min=MIN_TAIL)
+        sampler_tail = (1 - members.total(members.sampler_probs)).clamp(min=MIN_TAIL)
+        rare = _factor(
+            recipe, tail.log() - _LOG_TAIL_TOKENS, sampler_tail.log() - _LOG_TAIL_TOKENS, t.advantages.expand_as(tail)
+        )
+        from_tail = members.spread(rare * sampler_tail / tail) * members.probs * ~members.replayed
+        coefficients = members.sampler_probs * own - from_tail
+    return members.total(coefficients * members.logprobs)
+
+
+def _factor(recipe: Recipe, logprobs: Tensor, sampler_logprobs: Tensor, advantages: Tensor) -> Tensor:
+    """Runs the recipe's own objective and weight on each candidate, as a sequence of one token."""
+    candidates = logprobs.reshape(-1, 1)
+    mask = torch.ones_like(candidates, dtype=torch.bool)
+    m = compare(candidates, sampler_logprobs.reshape(-1, 1), advantages.reshape(-1, 1), mask)
+    t = anchor(candidates, m.sampler_logprobs, m.advantages, m.mask)
+    surrogate = recipe.objective(t)
+    assert isinstance(surrogate, Surrogate)
+    factor = surrogate.scale * ~t.clamped
+    if not isinstance(recipe.objective, Reinforce):
+        factor = factor * t.ratio
+    if recipe.weight is not None:
+        factor = factor * recipe.weight(m)
+    return factor.view_as(logprobs)

@@ -1,7 +1,9 @@
-"""`Recipe`: which parts make up a loss."""
+"""`Recipe`, the settings of a loss: built directly, from a published preset, or from plain data such as YAML."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import MISSING, dataclass, fields, replace
+from types import MappingProxyType
+from typing import Any
 
 from torch import Tensor
 
@@ -10,10 +12,9 @@ from replay.losses.advantages import METHODS, Method
 from replay.losses.aggregation import AGGREGATIONS, Aggregation
 from replay.losses.checks import check_choice, check_flags, check_numbers
 from replay.losses.inputs import Level, Mismatch, Tokens
-from replay.losses.objectives import DPPO, GSPO, OBJECTIVES, PPO, Reinforce, Surrogate
-from replay.losses.reference_kl import ReferenceKL
+from replay.losses.objectives import CISPO, DPPO, GSPO, IPO, OBJECTIVES, PPO, SAPO, ReferenceKL, Reinforce, Surrogate
 from replay.losses.rejection import RULES, Rule, Stale, allows_centering, rule_name
-from replay.losses.weights import Ratio
+from replay.losses.weights import CIS, WEIGHTS, Mask, Ratio, Truncate
 
 _BUILT_IN_OBJECTIVES = tuple(OBJECTIVES.values())
 _HOMES = {"objective": _BUILT_IN_OBJECTIVES, "weight": (Ratio,), "reject": tuple(RULES.values())}
@@ -30,7 +31,7 @@ class Recipe:
         reject: Rules that a token must all pass, or your own functions from `Mismatch` to a bool mask of what to keep.
         shrink_denominator: True treats rejected tokens as padding: they leave the denominators and the penalties.
             False only zeroes their objective.
-        centering: Subtract the sampler's expectation of the gradient, over each token's support or top-k head.
+        centering: Subtract the sampler's expectation of the gradient, over each token's support or top logprobs.
         aggregation: How per-token losses become one number.
         max_length: The constant that `seq-mean-token-sum-norm` divides by. Set it to the generation budget.
         kl: A penalty for leaving the reference model.
@@ -153,3 +154,92 @@ def _check_centering(recipe: Recipe) -> None:
                 f"centering=True contradicts the rejection rule {rule_name(rule)}: dropping single tokens brings back "
                 "the bias that centering removes. Use weight=Mask(low, high), which it accounts for."
             )
+
+
+_PRESETS = {
+    "ppo": Recipe(),
+    "grpo": Recipe(aggregation="seq-mean-token-mean"),
+    "dapo": Recipe(objective=PPO(clip_high=0.28, dual_clip=10.0)),
+    "dr_grpo": Recipe(aggregation="seq-mean-token-sum-norm", advantages="dr_grpo"),
+    "gspo": Recipe(objective=GSPO(), aggregation="seq-mean-token-mean"),
+    "cispo": Recipe(objective=CISPO()),
+    "sapo": Recipe(objective=SAPO(), aggregation="seq-mean-token-mean"),
+    "dppo_tv": Recipe(objective=DPPO("tv")),
+    "dppo_kl": Recipe(objective=DPPO("kl", 0.05, 0.05)),
+    "dppo_topk_tv": Recipe(objective=DPPO("topk_tv")),
+    "dppo_topk_kl": Recipe(objective=DPPO("topk_kl", 0.05, 0.05)),
+    "prime_dppo": Recipe(objective=DPPO("tv"), ratio_penalty=0.001, advantages="dr_grpo"),
+    "prime_ipo": Recipe(objective=IPO(), ratio_penalty=0.001, advantages="dr_grpo"),
+    "reinforce": Recipe(objective=Reinforce(), weight=Truncate()),
+    "rloo": Recipe(objective=Reinforce(), weight=Truncate(), advantages="rloo"),
+    "score_centering": Recipe(objective=Reinforce(), weight=Mask(), centering=True),
+    "tis": Recipe(weight=Truncate()),
+    "mis": Recipe(weight=Mask(None, 3.0, level="sequence")),
+    "icepop": Recipe(weight=Mask()),
+    "cis": Recipe(weight=CIS()),
+}
+PRESETS: Mapping[str, Recipe] = MappingProxyType(_PRESETS)
+
+
+def preset(name: str = "ppo", /, **overrides: Any) -> Recipe:
+    """A published recipe with some fields of `Recipe` replaced. Parts may be objects, functions or plain data.
+
+        preset("dapo", objective={"clip_high": 0.3})                 # change one setting of the preset's part
+        preset("dapo", weight="truncate")                            # a part by name, with its defaults
+        preset("dapo", weight={"name": "mask", "high": 4}, reject=[{"name": "veto", "low": 1e-4}], kl={"coef": 0.01})
+
+    A list of rules replaces the preset's list.
+    """
+    base = as_recipe(name)
+    for field, kinds in (("objective", OBJECTIVES), ("weight", WEIGHTS)):
+        if field in overrides:
+            overrides[field] = _part(field, overrides[field], kinds, getattr(base, field))
+    if "reject" in overrides:
+        rules = overrides["reject"] or ()
+        rules = [rules] if isinstance(rules, (str, Mapping)) or callable(rules) else rules
+        if isinstance(rules, (list, tuple)):
+            overrides["reject"] = [_part("rejection rule", rule, RULES, None) for rule in rules]
+    if isinstance(overrides.get("kl"), Mapping):
+        overrides["kl"] = replace(base.kl or ReferenceKL(), **_settings(ReferenceKL, overrides["kl"]))
+    return replace(base, **_settings(Recipe, overrides))
+
+
+def as_recipe(recipe: Recipe | str) -> Recipe:
+    if isinstance(recipe, Recipe):
+        return recipe
+    check_choice("preset", recipe, _PRESETS)
+    return _PRESETS[recipe]
+
+
+def _part(what: str, data: Any, kinds: Mapping[str, Any], current: Any) -> Any:
+    if not isinstance(data, (str, Mapping)):
+        return data
+    settings = {"name": data} if isinstance(data, str) else dict(data)
+    if "name" not in settings and current is None:
+        raise ReplayError(f"The {what} {settings} needs a name. Choose from: {', '.join(kinds)}.")
+    kind = type(current)
+    if "name" in settings:
+        check_choice(what, settings["name"], kinds)
+        kind = kinds[settings.pop("name")]
+    settings = _settings(kind, settings)
+    if kind is type(current):
+        return replace(current, **settings)
+    missing = [field.name for field in fields(kind) if field.default is MISSING and field.name not in settings]
+    if missing:
+        raise ReplayError(f"The {what} {kind.__name__} has no default for {', '.join(missing)}. Set it.")
+    return kind(**settings)
+
+
+def _settings(kind: Any, data: Mapping[str, Any]) -> dict[str, Any]:
+    names = [field.name for field in fields(kind)]
+    for key in data:
+        check_choice(f"{kind.__name__} setting", key, names)
+    return {key: _number(value) for key, value in data.items()}
+
+
+def _number(value: Any) -> Any:
+    """YAML reads `1e-4` as a string."""
+    try:
+        return float(value) if isinstance(value, str) else value
+    except ValueError:
+        return value

@@ -34,7 +34,7 @@ def within(values: Tensor, low: float | None, high: float | None) -> Tensor:
 
 
 def as_floats(mask: Tensor, dtype: torch.dtype) -> Tensor:
-    return mask.bool().to(torch.uint8).to(dtype)
+    return torch.ne(mask.detach(), 0, out=torch.empty_like(mask, dtype=dtype))
 
 
 def dot(left: Tensor, right: Tensor) -> Tensor:
@@ -46,14 +46,14 @@ def row_dot(values: Tensor, factor: Tensor) -> Tensor:
     return row_sum(values) * factor if factor.shape[1] == 1 else row_sum(values * factor)
 
 
-def least(values: Tensor, live: Tensor, scratch: Tensor | None = None) -> Tensor:
+def least(values: Tensor, live: Tensor, scratch: Tensor) -> Tensor:
     """The least of values that are 0 where masked, or inf if none is live."""
     if not values.numel():
         return values.new_full((), math.inf)
-    nan_where_masked = torch.div(values, live, out=torch.empty_like(values) if scratch is None else scratch)
+    nan_where_masked = torch.div(values, live, out=scratch)
     return nan_where_masked.nan_to_num_(math.inf, math.inf, -math.inf).amin()
 
 
-def greatest(values: Tensor, count: Tensor) -> Tensor:
-    """The greatest of values that are 0 where masked and never negative, or -inf if `count` is 0."""
-    return torch.where(count > 0, values.amax() if values.numel() else count, -math.inf)
+def greatest(values: Tensor) -> Tensor:
+    """The greatest of values that are 0 where masked and never negative."""
+    return values.amax() if values.numel() else values.sum()

@@ -1,19 +1,22 @@
 """`Metrics`: sums, counts and extremes that stay on their device until someone reads them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+import numpy as np
+from numpy import ndarray
 from torch import Tensor
 
 from replay.distributed import gather_json
 from replay.metrics.entry import Reduction
-from replay.metrics.tally import Record, Reduced, merge, read_out, to_host
+from replay.metrics.tally import Record, Reduced, Tally, fetch, merge, read_out, to_host
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-Number = Tensor | float
-Vector = Tensor | Sequence[float]
+Number = Tensor | float | ndarray
+Vector = Tensor | Sequence[float] | ndarray
+Deferred = tuple[Callable[..., "Metrics"], tuple[Tensor, ...]]
 
 
 class Metrics(Mapping[str, float]):
@@ -26,8 +29,8 @@ class Metrics(Mapping[str, float]):
     Keys outside the registry are allowed.
     """
 
-    def __init__(self, records: tuple[Record, ...] = ()) -> None:
-        self._records = records
+    def __init__(self, records: tuple[Record, ...] = (), deferred: tuple[Deferred, ...] = ()) -> None:
+        self._records, self._deferred = records, deferred
         self._local: Reduced | None = None
 
     @staticmethod
@@ -69,22 +72,27 @@ class Metrics(Mapping[str, float]):
         """Counts [rows, columns], added cell by cell. Registry entries with this `source` are read from the sum."""
         return _single(key, "table", *counts.unbind())
 
+    @staticmethod
+    def later(finish: Callable[..., "Metrics"], *tensors: Tensor) -> "Metrics":
+        """What `finish` makes of the tensors. It is called on float64 arrays, once the metrics are read."""
+        return Metrics(deferred=((finish, tensors),))
+
     def cpu(self) -> "Metrics":
         """The same, merged and held on the host. Call it now and then when adding up thousands of micro-batches."""
-        return Metrics(tuple((key, reduction, tuple(parts)) for key, reduction, parts in merge(to_host(self._records))))
+        return Metrics(tuple((key, reduction, tuple(parts)) for key, reduction, parts in self._tallies()))
 
     def reduce(self, group: "ProcessGroup | None" = None) -> Reduced:
         """Plain floats over all ranks. Every rank must call it; they need not hold the same keys.
 
         A key with nothing measured gets its neutral value, so results are finite unless a measurement was not.
         """
-        tallies = gather_json(merge(to_host(self._records)), group)
+        tallies = gather_json(self._tallies(), group)
         return read_out(merge(tally for rank in tallies for tally in rank))
 
     def __add__(self, other: "Metrics") -> "Metrics":
         if not isinstance(other, Metrics):
             return NotImplemented
-        return Metrics(self._records + other._records)
+        return Metrics(self._records + other._records, self._deferred + other._deferred)
 
     def __iadd__(self, other: "Metrics") -> "Metrics":
         """Python falls back on `+` by itself, but the compiler of torch 2.11 does not."""
@@ -106,9 +114,17 @@ class Metrics(Mapping[str, float]):
     def __repr__(self) -> str:
         return f"Metrics({self._read()})"
 
+    def _tallies(self) -> list[Tally]:
+        records = list(self._records)
+        arrays = fetch([tensor for _, tensors in self._deferred for tensor in tensors])
+        with np.errstate(all="ignore"):  # a NaN from the model stays one, quietly
+            for finish, tensors in self._deferred:
+                records += finish(*(next(arrays) for _ in tensors))._records
+        return merge(to_host(records))
+
     def _read(self) -> Reduced:
         if self._local is None:
-            self._local = read_out(merge(to_host(self._records)))
+            self._local = read_out(self._tallies())
         return self._local
 
 

@@ -2,8 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from itertools import islice, zip_longest
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from replay.errors import ReplayError
+from replay.metrics.catalog import REGISTRY, describe
 from replay.metrics.entry import Entry, Histogram, Reduction
-from replay.metrics.registry import REGISTRY, describe
 
 # A key, its reduction and its parts (a mean has two: total and count). Each part is a number or a vector.
 Record = tuple[str, Reduction, tuple[Any, ...]]
@@ -28,21 +28,26 @@ class Reduced(dict[str, float]):
         self.tables: dict[str, list[list[float]]] = {}
 
 
-def to_host(records: Sequence[Record]) -> list[Tally]:
-    """Turn every part into a list of floats, with one transfer per device and dtype."""
+def fetch(tensors: Sequence[Tensor]) -> Iterator[np.ndarray]:
+    """Each tensor as a float64 array, with one transfer per device and dtype."""
     alike = defaultdict(list)
-    for _, _, parts in records:
-        for part in parts:
-            if isinstance(part, Tensor) and not part.is_cpu:
-                alike[part.device, part.dtype].append(part.reshape(-1))
-    fetched = {kind: iter(torch.cat(tensors).cpu().double().tolist()) for kind, tensors in alike.items()}
+    for tensor in tensors:
+        alike[tensor.device, tensor.dtype].append(tensor.reshape(-1))
+    joined = {kind: torch.cat(parts).detach().cpu().double().numpy() for kind, parts in alike.items()}
+    for tensor in tensors:
+        kind, size = (tensor.device, tensor.dtype), tensor.numel()
+        yield joined[kind][:size].reshape(tensor.shape)
+        joined[kind] = joined[kind][size:]
+
+
+def to_host(records: Sequence[Record]) -> list[Tally]:
+    """Turn every part into a list of floats."""
+    fetched = fetch([part for _, _, parts in records for part in parts if isinstance(part, Tensor)])
 
     def floats(part: Any) -> list[float]:
-        if not isinstance(part, Tensor):
-            return np.asarray(part, dtype=np.float64).reshape(-1).tolist()
-        if not part.is_cpu:
-            return list(islice(fetched[part.device, part.dtype], part.numel()))
-        return part.flatten().tolist() if part.ndim else [part.item()]
+        if isinstance(part, float | int):
+            return [float(part)]
+        return np.asarray(next(fetched) if isinstance(part, Tensor) else part, np.float64).reshape(-1).tolist()
 
     return [(key, reduction, [floats(part) for part in parts]) for key, reduction, parts in records]
 

@@ -8,7 +8,7 @@ import torch
 from replay import Metrics, ReplayError
 from replay.metrics import REGISTRY, Histogram, describe
 from replay.metrics.__main__ import page
-from replay.metrics.registry import ENTRIES
+from replay.metrics.catalog import ENTRIES
 
 
 def test_each_reduction_merges_exactly():

@@ -1,0 +1,288 @@
+"""Every key that the toolkit reports. The docs and the dashboards are generated from here."""
+
+import math
+from fnmatch import fnmatchcase
+from functools import lru_cache
+
+from replay.metrics.entry import Entry, Histogram
+
+# Where each bucket after the first begins.
+LENGTH_STARTS = (16, 64, 256, 1024, 4096)
+PROBABILITY_STARTS = (0.01, 0.1, 0.5, 0.9)
+STALENESS_STARTS = (1, 2, 4, 8)
+
+LENGTH_LABELS = ("0000-0015", "0016-0063", "0064-0255", "0256-1023", "1024-4095", "4096-up")
+_PROBABILITY_LABELS = ("00-01pct", "01-10pct", "10-50pct", "50-90pct", "90-100pct")
+_STALENESS_LABELS = ("0", "1", "2-3", "4-7", "8-up")
+
+# Four bins per power of two, from 2**-16 up to the clamp at 20, on either side of one bin around 0.
+LOG_RATIO_MIN_EXPONENT = -16
+LOG_RATIO_BINS_PER_SIDE = 81
+_SIZES = [2.0 ** (LOG_RATIO_MIN_EXPONENT + i // 4) * (1 + i % 4 / 4) for i in range(LOG_RATIO_BINS_PER_SIDE + 1)]
+_LOG_RATIO_EDGES = (*(-size for size in reversed(_SIZES)), *_SIZES)
+
+
+def _ratio_quantile(percent: int) -> Entry:
+    def read(histogram: Histogram) -> float:
+        return math.exp(histogram.quantile(percent / 100))
+
+    meaning = f"Percentile {percent} of the token ratios, read from the histogram."
+    return Entry(
+        f"mismatch/ratio_p{percent:02d}", meaning, "quantile", neutral=1, source="mismatch/log_ratio", read=read
+    )
+
+
+def _by(axis: str, what: str, labels: tuple[str, ...]) -> tuple[Entry, ...]:
+    return (
+        Entry(f"mismatch_by_{axis}/k1_*", f"k1 by {what}.", labels=labels),
+        Entry(f"mismatch_by_{axis}/k3_*", f"k3 by {what}.", labels=labels),
+        Entry(
+            f"mismatch_by_{axis}/share_*",
+            "Share of tokens in each bucket. At 0, its k1 and k3 mean nothing.",
+            labels=labels,
+        ),
+    )
+
+
+# Keys that compare the sampler with the trainer. The ratio is the trainer's probability over the sampler's.
+_MISMATCH = (
+    Entry(
+        "mismatch/k1",
+        "Mean of -log ratio: the bias. Truncation that is not replayed shows here, but hardly in k3.",
+        healthy=(-0.01, 0.01),
+    ),
+    Entry(
+        "mismatch/k3",
+        "Mean of ratio - 1 - log ratio: the noise. It estimates KL(sampler ‖ trainer) when the supports agree.",
+        healthy=(None, 0.01),
+    ),
+    Entry(
+        "mismatch/ratio_mean",
+        "Mean ratio. Below 1, the trainer has mass that the sampler cut off.",
+        healthy=(0.99, 1.01),
+        neutral=1,
+    ),
+    Entry("mismatch/chi2_token", "Mean of ratio² - 1: the variance that token weights add.", healthy=(None, 0.1)),
+    Entry("mismatch/chi2_sequence", "The same for each sequence's product of ratios. It grows with length."),
+    Entry(
+        "mismatch/ess",
+        "Effective sample size of the token ratios, as a share of the tokens.",
+        "ess",
+        (0.9, None),
+        neutral=1,
+    ),
+    Entry(
+        "mismatch/sequence_ess",
+        "Effective sample size of the sequence ratios, as a share of the sequences.",
+        "ess",
+        neutral=1,
+    ),
+    Entry("mismatch/abs_log_ratio_mean", "Mean of the absolute log ratio.", healthy=(None, 0.1)),
+    Entry("mismatch/abs_log_ratio_max", "Largest absolute log ratio, unclamped.", "max"),
+    Entry("mismatch/ratio_min", "Smallest token ratio.", "min", neutral=1),
+    *(_ratio_quantile(percent) for percent in (1, 10, 50, 90, 99)),
+    Entry("mismatch/ratio_max", "Largest token ratio.", "max", neutral=1),
+    Entry(
+        "mismatch/log_ratio",
+        "Counts of the token log ratios, in `reduce().histograms`.",
+        "histogram",
+        edges=_LOG_RATIO_EDGES,
+    ),
+    Entry("mismatch/beyond_2_share", "Share of tokens whose ratio is above 2 or below 1/2.", healthy=(None, 0.01)),
+    Entry("mismatch/log_ppl_gap", "Trainer's log perplexity minus the sampler's, averaged over sequences."),
+    Entry("mismatch/log_ppl_gap_abs", "Absolute value of that gap, averaged over sequences.", healthy=(None, 0.05)),
+    Entry("mismatch/log_ppl_gap_min", "Smallest gap of any sequence.", "min"),
+    Entry("mismatch/log_ppl_gap_max", "Largest gap of any sequence.", "max"),
+    Entry("mismatch/ppl_ratio", "Trainer's perplexity over the sampler's, averaged over sequences.", neutral=1),
+    Entry("mismatch/trainer_ppl", "Trainer's perplexity, averaged over sequences.", neutral=1),
+    Entry("mismatch/sampler_ppl", "Sampler's perplexity, averaged over sequences.", neutral=1),
+    Entry("mismatch/trainer_log_ppl", "Trainer's log perplexity, averaged over sequences."),
+    Entry("mismatch/sampler_log_ppl", "Sampler's log perplexity, averaged over sequences."),
+    Entry(
+        "mismatch/support_kl",
+        "Exact KL(sampler ‖ trainer), over supports whose members all have a sampler logprob.",
+        healthy=(None, 0.01),
+    ),
+    Entry("mismatch/support_tv", "Exact total variation distance over the same supports.", healthy=(None, 0.05)),
+    Entry(
+        "mismatch/head_mass", "Sampler's probability inside its top-k head. Centering approximates the rest.", neutral=1
+    ),
+    Entry("mismatch/staleness_mean", "Weight versions between sampling a token and training on it."),
+    Entry("mismatch/staleness_max", "The most such versions for any token.", "max"),
+    Entry("mismatch/tokens", "Tokens that these metrics cover.", "sum"),
+    Entry("mismatch/clamped_tokens", "Tokens whose log ratio was beyond ±20 and was clamped.", "sum", (None, 0)),
+    Entry(
+        "mismatch/unusable_tokens",
+        "Unmasked tokens left out because the sampler's logprob was not finite.",
+        "sum",
+        (None, 0),
+    ),
+    *_by("position", "position in the completion", LENGTH_LABELS),
+    *_by("probability", "the sampler's probability of the token", _PROBABILITY_LABELS),
+    *_by("staleness", "weight versions since sampling", _STALENESS_LABELS),
+)
+
+
+_NONE = (None, 0.0)
+
+# Keys reported by `score`.
+_SCORING = (
+    Entry("policy/entropy", "Entropy of the distribution that was scored, in nats per token."),
+    Entry("support/replayed_share", "Share of tokens whose softmax ran over the recorded support."),
+    Entry("support/rebuilt_share", "Share of tokens whose truncation was rebuilt from the trainer's logits."),
+    Entry(
+        "support/unmatched_share",
+        "Share of tokens sampled under truncation but scored over the full vocabulary. Their ratios are biased low.",
+        healthy=_NONE,
+    ),
+    Entry(
+        "support/sampled_added_share",
+        "Share of rebuilt supports that lacked the sampled token, which was then added.",
+        healthy=(None, 0.02),
+    ),
+    Entry(
+        "support/single_share",
+        "Share of tokens with a support of one. They have ratio 1 and no gradient, so they dilute every mean.",
+    ),
+    Entry("support/size", "Mean size of the replayed and rebuilt supports."),
+    Entry("support/size_max", "Size of the largest replayed or rebuilt support.", "max"),
+    Entry(
+        "fallback/inexact_logprob_share",
+        "Share of tokens whose sampler logprob leaves out temperature, truncation or penalties that shaped the draw.",
+        healthy=_NONE,
+    ),
+    Entry(
+        "fallback/unusable_logprobs",
+        "Tokens masked out because the sampler's logprob was null, NaN, infinite or -9999.",
+        "sum",
+        healthy=_NONE,
+    ),
+    Entry("fallback/padded_layout", "1 if the model failed the check for packing, so batches were padded.", "max"),
+    Entry("fallback/unseen_routers", "1 if routers could not be intercepted, so `routing/` is missing.", "max"),
+    Entry("fallback/own_head", "1 if the model's head could not be replaced, so it computed every logit.", "max"),
+    Entry(
+        "fallback/torch_kernels", "1 if a GPU ran without the Triton kernels: missing, or failed their check.", "max"
+    ),
+)
+
+
+def _max_load(counts: list[list[float]]) -> float:
+    loads = [max(layer) * len(layer) / sum(layer) for layer in counts if any(layer)]
+    return sum(loads) / len(loads) if loads else 1.0
+
+
+def _unused_share(counts: list[list[float]]) -> float:
+    experts = [count for layer in counts if any(layer) for count in layer]
+    return experts.count(0) / len(experts) if experts else 0.0
+
+
+# Keys reported by forcing or recording routes.
+_ROUTING = (
+    Entry("routing/replayed_share", "Share of (token, MoE layer) pairs whose experts were forced to the record."),
+    Entry(
+        "routing/disagreement",
+        "Share of the replayed pairs where the trainer's router would have chosen another set of experts.",
+        healthy=(None, 0.5),
+    ),
+    Entry("routing/disagreement/layer_*", "The same in one decoder layer; 0 in a dense one.", healthy=(None, 0.75)),
+    Entry("routing/token_disagreement", "Share of the replayed tokens with a disagreement in at least one layer."),
+    Entry("routing/entropy", "Mean entropy of the routers' distributions over experts, in nats."),
+    Entry("routing/expert_counts", "Tokens that each expert received, with one row per decoder layer.", "table"),
+    Entry(
+        "routing/max_load",
+        "Tokens of a layer's busiest expert over those of its average one, averaged over MoE layers. 1 is even.",
+        "derived",
+        neutral=1.0,
+        source="routing/expert_counts",
+        read=_max_load,
+    ),
+    Entry(
+        "routing/unused_experts",
+        "Share of all experts that received no token.",
+        "derived",
+        source="routing/expert_counts",
+        read=_unused_share,
+    ),
+)
+
+
+# Keys that say what the loss did. "Signal" is the sum of |advantage| over tokens.
+_LOSS = (
+    Entry("loss/total", "The step's loss. If sequences were counted but never scored, the loss over the others."),
+    Entry("loss/clip_share", "Share of tokens that the objective clipped or dropped.", healthy=(None, 0.2)),
+    Entry("loss/clip_positive_share", "Share of tokens clipped with a positive advantage."),
+    Entry("loss/clip_negative_share", "Share of tokens clipped with a negative advantage, dual clip included."),
+    Entry("loss/anchor_k1", "Mean of -log r: how far the policy is from the objective's anchor."),
+    Entry("loss/clamped_tokens", "Tokens with no gradient because log r was beyond ±20.", "sum", (None, 0)),
+    Entry("loss/reference_kl", "Token mean of the recipe's estimate of KL to the reference (k3 if it has none)."),
+    Entry("loss/centering_abs_mean", "Mean size of the score-centering term, before the advantage."),
+    Entry("loss/uncentered_share", "Share of tokens that centering skipped for want of members.", healthy=(None, 0)),
+    Entry("weight/mean", "Token mean of the importance weight, before normalisation.", healthy=(0.5, 2), neutral=1),
+    Entry("weight/min", "Smallest weight.", "min", neutral=1),
+    Entry("weight/max", "Largest weight.", "max", neutral=1),
+    Entry(
+        "weight/ess", "Effective sample size of the weights, as a share of the tokens.", "ess", (0.5, None), neutral=1
+    ),
+    Entry("weight/lowered_share", "Share of tokens whose weight is below their ratio: truncated or masked."),
+    Entry("weight/raised_share", "Share of tokens whose weight is above their ratio."),
+    Entry(
+        "weight/lost_by_length_*",
+        "1 minus the mean weight after rejection, by sequence length. Sequence weights fade on long completions.",
+        labels=LENGTH_LABELS,
+    ),
+    Entry("rejected/token_share", "Share of tokens that any rule rejected.", healthy=(None, 0.2)),
+    Entry("rejected/sequence_share", "Share of sequences with at least one rejected token."),
+    Entry("rejected/by_*", "Share of tokens that one rule rejected, whatever the others said."),
+    Entry("discarded/objective", "Share of the signal that the objective's clip or gate removed.", healthy=(None, 0.2)),
+    Entry("discarded/weight", "Share of the signal removed by truncating or masking the weight.", healthy=(None, 0.2)),
+    Entry("discarded/rejection", "Share of the signal on rejected tokens.", healthy=(None, 0.2)),
+    Entry("discarded/by_*", "Share of the signal on the tokens that one rule rejected."),
+)
+
+
+# Keys reported by the trainer and its samplers.
+_TRAINING = (
+    Entry("reward/mean", "Reward of the step's samples, before any group is resampled, masked or left out."),
+    Entry("reward/min", "The lowest of those rewards.", "min"),
+    Entry("reward/max", "The highest of those rewards.", "max"),
+    Entry("reward/equal_groups", "Share of groups whose rewards are all equal, and so teach nothing."),
+    Entry("reward/function/*", "What one reward function returned, before its weight."),
+    Entry("reward/logged/*", "What a reward function passed to `log_metric`."),
+    Entry("reward/dropped_samples", "Samples dropped for want of a finite reward.", "sum", _NONE),
+    Entry("eval/reward", "Reward on the held-out prompts. Only at steps with an evaluation."),
+    Entry("eval/length", "Sampled tokens in a held-out episode."),
+    Entry("eval/dropped_samples", "Held-out samples that were lost or got no reward.", "sum", _NONE),
+    Entry("rollout/length", "Sampled tokens in an episode."),
+    Entry("rollout/turns", "Replies in an episode."),
+    Entry("rollout/truncated", "Share of episodes that the length limit cut off."),
+    Entry("rollout/resampled_groups", "Groups with equal rewards that were replaced.", "sum"),
+    Entry("rollout/environment_failures", "Episodes dropped because the environment raised.", "sum", _NONE),
+    Entry("sampler/tokens", "Completion tokens drawn for the step.", "sum"),
+    Entry("sampler/failed_samples", "Samples lost for good, after all retries.", "sum", _NONE),
+    Entry("sampler/aborted_samples", "Attempts that the engine aborted. They are tried again.", "sum", _NONE),
+    Entry("sampler/retries", "Requests that were sent again.", "sum"),
+    Entry("check/gap", "Mean absolute logprob gap at equal weights in the latest check, with no token above 2."),
+    Entry("batch/tokens", "The step's tokens that carry loss. The denominators count all of them.", "max"),
+    Entry("batch/scored_share", "Share of those that the model ran on, which is what its metrics cover.", "max"),
+    Entry("batch/skipped_sequences", "Sequences that were not run, because they cannot change the gradient.", "max"),
+    Entry("train/grad_norm", "Norm of the gradient before clipping, over the updates that were applied."),
+    Entry("train/learning_rate", "Of the step's updates.", "max"),
+    Entry("train/updates", "Optimiser updates applied in the step.", "max"),
+    Entry("train/skipped_updates", "Updates skipped because the gradient was not finite.", "max", _NONE),
+    Entry("train/load_balancing_loss", "The routers' load-balancing loss before its coefficient, when that is set."),
+    Entry("time/rollouts", "Seconds that the trainer waited for the push, the check and the rollouts.", "max"),
+    Entry("time/step", "Seconds for the step, without evaluation and saving.", "max"),
+)
+
+
+ENTRIES: tuple[Entry, ...] = (*_MISMATCH, *_SCORING, *_ROUTING, *_LOSS, *_TRAINING)
+REGISTRY: dict[str, Entry] = {entry.key: entry for entry in ENTRIES}
+
+
+@lru_cache(maxsize=4096)
+def describe(key: str) -> Entry | None:
+    """The entry of a reported key, such as `mismatch/k1` or `routing/disagreement/layer_03`."""
+    if key in REGISTRY:
+        return REGISTRY[key]
+    families = [entry for entry in ENTRIES if "*" in entry.key and fnmatchcase(key, entry.key)]
+    return max(families, key=lambda entry: len(entry.key), default=None)

@@ -1,1 +1,0 @@
-"""The registry's entries: one module for each part of the toolkit that reports metrics."""
