@@ -1,19 +1,73 @@
-"""Half-precision matrix products at a usable speed on CPUs that have no instructions for them."""
+"""Computing in half precision: over fp32 master weights, and at a usable speed on CPUs that lack the instructions."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import pairwise
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from replay.models.internals import TorchDispatchMode, cpu_has_bf16, tree_map_only
+from replay.models.internals import TorchDispatchMode, cpu_has_bf16, own_parameters, tree_map_only
 
 _HALF_DTYPES = (torch.bfloat16, torch.float16)
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "linear", "matmul", "_grouped_mm")
 # With fewer rows than this, converting the weights costs more than the slow kernel does.
 _FEWEST_ROWS = 4
+
+
+def compute_in(model: nn.Module, dtype: torch.dtype, spared: Collection[Tensor] = ()) -> None:
+    """Make every forward pass of `model` use `dtype` copies of its fp32 parameters, except those in `spared`.
+
+    The model then computes as the stock one loaded in `dtype` does, and its gradients accumulate in fp32. Autocast
+    would miss the experts' grouped product, and would round the routers that ask for fp32. Each layer casts its
+    own parameters, so that activation checkpointing frees the copies and makes them again.
+    """
+    spared_ids = set(map(id, spared))
+    layers = list(_layers(model))
+    in_layers = {module for layer in layers for module in layer.modules()}
+    scopes = {layer: list(layer.modules()) for layer in layers}
+    scopes[model] = [module for module in model.modules() if module not in in_layers]
+    for scope, modules in scopes.items():
+        slots = [
+            (module, name)
+            for module in modules
+            for name, parameter in own_parameters(module).items()
+            if parameter is not None and parameter.dtype == torch.float32 and id(parameter) not in spared_ids
+        ]
+        if slots:
+            casts = _Casts(slots, dtype)
+            scope.register_forward_pre_hook(casts.show)
+            scope.register_forward_hook(casts.hide, always_call=True)
+
+
+def _layers(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        is_layer = isinstance(module, nn.ModuleList) and not isinstance(child, nn.ModuleList)
+        yield from [child] if is_layer else _layers(child)
+
+
+class _Casts:
+    """An instance attribute hides the parameter of its name, which stays registered for DDP and the optimiser."""
+
+    def __init__(self, slots: list[tuple[nn.Module, str]], dtype: torch.dtype) -> None:
+        self._slots, self._dtype = slots, dtype
+
+    def show(self, *_: Any) -> None:
+        for module, name in self._slots:
+            vars(module)[name] = own_parameters(module)[name].to(self._dtype)
+
+    def hide(self, *_: Any) -> None:
+        for module, name in self._slots:
+            vars(module).pop(name, None)
+
+
+def avoid_cudnn_attention() -> None:
+    """cuDNN attention builds a plan, of up to a second, for each new shape, and rollouts seldom repeat one.
+
+    The switch holds for the process, because activation checkpointing runs attention again during backward.
+    """
+    torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def has_native_bf16(device: torch.device | str) -> bool:

@@ -1,9 +1,11 @@
-"""Emulated half-precision products are exact products, rounded once."""
+"""Half-precision arithmetic: emulated products, and casts over fp32 master weights."""
 
 import pytest
 import torch
 
 from replay import precision
+from replay.models.loading import fp32_names
+from tests.families.catalog import FAMILIES, build
 
 
 @pytest.fixture(autouse=True)
@@ -31,3 +33,28 @@ def test_grouped_products_and_their_gradients(sizes):
     for found, exact in zip(actual, expected, strict=True):
         assert found.dtype == torch.bfloat16
         torch.testing.assert_close(found.double(), exact, rtol=2**-8, atol=1e-5)
+
+
+COMMON = ("granitemoe", "ernie4_5_moe", "deepseek_v3")
+
+
+@pytest.mark.parametrize(
+    "family", [name if name in COMMON else pytest.param(name, marks=pytest.mark.slow) for name in FAMILIES]
+)
+def test_fp32_masters_compute_as_the_stock_half_model_and_keep_fp32_gradients(family):
+    masters, half = build(family), build(family)
+    spared = fp32_names(masters)
+    for name, parameter in half.named_parameters():
+        parameter.data = parameter.data if name in spared else parameter.data.bfloat16()
+    precision.compute_in(masters, torch.bfloat16, [each for name, each in masters.named_parameters() if name in spared])
+    ids = torch.randint(3, 60, (2, 9))
+    with precision.emulated_half_matmuls("cpu"):
+        found, expected = (model(input_ids=ids, use_cache=False).logits for model in (masters, half))
+        (found.float().square().sum() + expected.float().square().sum()).backward()
+    assert torch.equal(found, expected)
+    for ours, theirs in zip(masters.parameters(), half.parameters(), strict=True):
+        assert ours.dtype == torch.float32 and (ours.grad is None) == (theirs.grad is None)
+        if ours.grad is not None:  # a tied weight's two gradients are added in fp32 on one side only
+            assert ours.grad.dtype == torch.float32
+            assert (ours.grad - theirs.grad).norm() <= 2**-7 * ours.grad.norm()
+    assert masters.get_output_embeddings().weight.dtype == torch.float32

@@ -1,4 +1,4 @@
-"""Set accelerate up for a run."""
+"""Sets accelerate up for a run: devices, sharding and precision."""
 
 import os
 from collections.abc import Iterator
@@ -8,11 +8,16 @@ from pathlib import Path
 
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs, DistributedType, PartialState
-from accelerate.state import AcceleratorState
+from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from replay.errors import ReplayError
+from replay.models.internals import reset_accelerate
+from replay.models.loading import _selection_biases as selection_biases
+from replay.models.loading import fp32_names
+from replay.models.wrappers import language_model
+from replay.precision import avoid_cudnn_attention, compute_in
 from trainers.config.schema import Config
-from trainers.loading import compute_dtype
 
 # Ranks wait in a collective while rank 0 writes a checkpoint or a server loads weights. NCCL allows 10 minutes.
 _LONGEST_WAIT = timedelta(hours=2)
@@ -24,14 +29,15 @@ def accelerated(config: Config) -> Iterator[Accelerator]:
     # Apple's GPU has no float64, in which tokens are drawn and supports are summed.
     has_device = torch.accelerator.is_available() and not torch.backends.mps.is_available()
     use_cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true") or not has_device
-    device = PartialState(cpu=use_cpu, timeout=_LONGEST_WAIT).device
+    PartialState(cpu=use_cpu, timeout=_LONGEST_WAIT)
+    avoid_cudnn_attention()
     # Experts that no token chose, or a vision tower, get no gradient. Buffers never change, and broadcasting them
     # would make a collective of every forward pass.
     ddp = DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False)
     try:
         accelerator = Accelerator(
             cpu=use_cpu,
-            mixed_precision="bf16" if compute_dtype(config.model, device) == torch.bfloat16 else "no",
+            mixed_precision="no",  # `set_precision` sets the precision, without autocast
             log_with=None if config.wandb.mode == "disabled" else "wandb",
             kwargs_handlers=[ddp],
         )
@@ -40,8 +46,28 @@ def accelerated(config: Config) -> Iterator[Accelerator]:
             torch.set_num_threads(_share_of_cores() if config.cpu_threads == "all" else config.cpu_threads)
         yield accelerator
     finally:
-        # accelerate keeps the precision in a singleton, and would refuse the next run of this process another one.
-        AcceleratorState._reset_state()
+        reset_accelerate()
+
+
+def set_precision(model: nn.Module, dtype: torch.dtype, accelerator: Accelerator) -> None:
+    """Make `model` compute in `dtype`, while gradients accumulate and are summed over ranks in fp32.
+
+    Call it before accelerate prepares the model.
+    """
+    if dtype == torch.float32:
+        return
+    stock, spared_names = language_model(model), fp32_names(model)
+    spared = {name: each for name, each in stock.named_parameters() if name in spared_names or not each.requires_grad}
+    if not accelerator.is_fsdp2:
+        compute_in(model, dtype, spared.values())
+        return
+    policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    accelerator.state.fsdp_plugin.mixed_precision_policy = policy
+    # FSDP rounds every parameter and no buffer. A selection bias never has a gradient, so it can be a buffer.
+    for name in selection_biases(stock) & spared.keys():
+        owner, _, attribute = name.rpartition(".")
+        delattr(stock.get_submodule(owner), attribute)
+        stock.get_submodule(owner).register_buffer(attribute, spared[name].detach())
 
 
 def _check_strategy(accelerator: Accelerator) -> None:

@@ -1,7 +1,8 @@
 """The model that trains, with its optimiser and its reference, as accelerate prepared them."""
 
 import math
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,10 @@ from replay.models.wrappers import language_model
 from replay.precision import emulated_half_matmuls
 from replay.rollouts import Batch
 from replay.scoring import Scores
+from replay.scoring.planning import pads
 from trainers.config.schema import Config, OptimizerConfig
 from trainers.loading import compute_dtype, load_model, load_tokenizer, load_trainable
+from trainers.parallel import set_precision
 from trainers.run.console import say
 from trainers.tensor_files import gathered, placed_like, read_tensors, write_tensors
 
@@ -38,6 +41,7 @@ class Policy:
         say(f"Loading {config.model.name} for {str(self._dtype).removeprefix('torch.')} on {self.device.type}")
         self._unwrapped = load_trainable(config.model, self._dtype, checkpoint and checkpoint / "model")
         self.tokenizer = load_tokenizer(config.model)
+        set_precision(self._unwrapped, self._dtype, accelerator)
         trained = {name: each for name, each in self._unwrapped.named_parameters() if each.requires_grad}
         optimizer = _build_optimizer(list(trained.values()), config.optimizer, self.device)
         self.model, self._optimizer = accelerator.prepare(self._unwrapped, optimizer)
@@ -53,16 +57,21 @@ class Policy:
 
     def score(self, batch: Batch, **options: Any) -> Scores:
         """`replay.score` with the run's settings, unless `options` say otherwise."""
-        return replay.score(self.model, batch, **self._score_options() | options)
+        return replay.score(self.model, batch, **self._config.replay.model_dump(exclude={"trainer_routes"}) | options)
 
-    @torch.no_grad()
-    def reference_logprobs(self, batch: Batch) -> Tensor:
-        """Over the same support, but by the reference's own routes."""
-        options: dict[str, Any] = {**self._score_options(), "routes": False}
+    def pads(self) -> bool:
+        """Whether a micro-batch costs rows x longest. The first call runs the model, so every rank makes it."""
+        with self.arithmetic():
+            return pads(self.model, self._config.replay.layout)
+
+    @contextmanager
+    def reference(self) -> Iterator[nn.Module]:
+        """The reference model, for as long as the block lasts."""
         if self._reference is not None:
-            return replay.score(self._reference, batch, **options).logprobs
-        with self._unwrapped.disable_adapter():
-            return replay.score(self.model, batch, **options).logprobs
+            yield self._reference
+        else:
+            with self._unwrapped.disable_adapter():
+                yield self.model
 
     def accumulating(self, is_last: bool) -> AbstractContextManager[Any]:
         """DDP reduces once, on an update's last micro-batch. FSDP would have to keep whole gradients for that."""
@@ -121,9 +130,6 @@ class Policy:
         }
         write_tensors(moments, folder / "optimizer")
 
-    def _score_options(self) -> dict[str, Any]:
-        return self._config.replay.model_dump(exclude={"trainer_routes"})
-
     def _load_optimizer(self, folder: Path) -> None:
         numbers = {name: number for number, name in enumerate(self._parameters)}
         state: dict[int, dict[str, Tensor]] = {}
@@ -141,6 +147,7 @@ class Policy:
         if name is None and model.lora.rank and not is_sharded:
             return None
         reference = load_model(str(name or model.name), model, self._dtype).eval().requires_grad_(False)
+        set_precision(reference, self._dtype, self._accelerator)
         return fsdp2_prepare_model(self._accelerator, reference) if is_sharded else reference.to(self.device)
 
 

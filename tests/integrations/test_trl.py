@@ -133,6 +133,15 @@ def test_a_step_equals_the_plain_step(tmp_path, recorded, recipe, config):
     assert "kl" not in trainer.state.log_history[0]
 
 
+def test_load_balancing_is_a_mean_over_the_sequences_that_count(tmp_path, recorded):
+    """Its micro-batches hold different numbers of them, which a mean of means would weigh alike."""
+    silent = [replace(recorded[0], action_mask=[False] * recorded[0].completion_length), *recorded[1:]]
+    trainer = build(tmp_path, config={"router_aux_loss_coef": 0.5}, rollout_func=serve(silent))
+    trainer.train()
+    weights, _ = plain_steps(silent[1:], balance=0.5, advantages=((-0.5, 0.5) * PROMPTS)[1:])
+    assert_same_weights(trainer.model.state_dict(), weights)
+
+
 def test_the_old_pass_replays_routes_and_the_reference_pass_does_not(tmp_path, recorded):
     policy().save_pretrained(tmp_path / "model")
     config = {"num_iterations": 2, "max_steps": 2, "beta": 0.1, "learning_rate": 0.1}

@@ -1,28 +1,15 @@
-"""From the `loss` section to a recipe, and what that recipe asks of the loop."""
+"""Builds the update rule that the `loss` and `replay` sections describe."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from replay.errors import ReplayError
-from replay.losses import Recipe, preset
+from replay.losses import preset
+from replay.step import UpdateRule
 from trainers.config.functions import find_function
 from trainers.config.schema import Config
 
 
-@dataclass(frozen=True)
-class Objective:
-    """
-    Attributes:
-        is_decoupled: the ratio is taken against the trainer's logprobs from before the step.
-        skips_idle: sequences with no advantage are not run.
-    """
-
-    recipe: Recipe
-    is_decoupled: bool
-    skips_idle: bool
-
-
-def build_objective(config: Config) -> Objective:
+def build_objective(config: Config) -> UpdateRule:
     loss = config.loss
     changes = loss.model_dump(exclude_none=True, exclude={"preset", "anchor", "reference", "load_balancing"})
     changes = {"max_length": config.rollout.max_new_tokens, **{key: _part(key, changes[key]) for key in changes}}
@@ -34,13 +21,16 @@ def build_objective(config: Config) -> Objective:
         raise ReplayError("Score centering and top-k DPPO take their ratio against the sampler. Set loss.anchor=auto.")
     if loss.reference is not None and not recipe.needs_ref_logprobs:
         raise ReplayError("loss.reference is set, but nothing uses it. Set loss.kl.coef too.")
-    # With a pre-pass, a sequence with no advantage still moves the others' weights or denominator.
-    idle_is_inert = recipe.ignores_zero_advantages and not recipe.needs_prepass and not loss.load_balancing
-    return Objective(
+    return UpdateRule(
         recipe,
-        is_decoupled=recipe.needs_old_logprobs or loss.anchor == "old",
-        skips_idle=config.batch.skip_idle and idle_is_inert,
+        score_options=config.replay.model_dump(exclude={"trainer_routes"}),
+        load_balancing=loss.load_balancing,
+        anchors_on_old=loss.anchor == "old",
+        keeps_trainer_routes=config.replay.trainer_routes,
     )
+
+
+Objective = UpdateRule
 
 
 def _part(key: str, value: Any) -> Any:

@@ -143,7 +143,7 @@ class BatchConfig(Section):
     epochs: int = Field(default=1, ge=1)
     """Passes over a step's rollouts."""
     micro_tokens: int = Field(default=8192, ge=1)
-    """Most tokens, prompts included, in one forward pass on one rank. Changes memory, never the gradient."""
+    """Most slots, prompts and padding included, in one forward pass on one rank. Changes memory, never the gradient."""
     skip_idle: bool = True
     """Do not run sequences that cannot change the gradient. The model's metrics then cover only the others."""
 

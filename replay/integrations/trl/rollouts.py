@@ -1,31 +1,19 @@
 """Get experiences from a sampler or a rollout function, and show them to TRL in its own form."""
 
-import hashlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from replay.errors import ReplayError
 from replay.rollouts import Experience, Sampling, WeightSpan
+from replay.samplers import Request, derive_seed
 
 _TRL_KEYS = ("prompt_ids", "completion_ids", "logprobs")
 _RECORDED_KEYS = ("routed_experts", "support", "sampling", "logprob_kind", "weight_versions")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Request:
-    """What a sampler's `generate` reads."""
-
-    prompt: Sequence[int]
-    sampling: Sampling
-    max_new_tokens: int
-    seed: int
-    routes_from: int = 0
-
-
-class Rollouts:
+class RolloutFunction:
     """TRL's `rollout_func`. It keeps what TRL's batches have no place for.
 
     Attributes:
@@ -77,7 +65,7 @@ class Rollouts:
         place = args.seed, trainer._step, trainer.model.training, trainer.accelerator.process_index
         settings = {"sampling": _sampling(args), "max_new_tokens": args.max_completion_length}
         return self.sampler.generate(
-            [Request(prompt=ids, seed=_seed(*place, index), **settings) for index, ids in enumerate(prompt_ids)]
+            [Request(prompt=ids, seed=derive_seed(*place, index), **settings) for index, ids in enumerate(prompt_ids)]
         )
 
 
@@ -85,10 +73,6 @@ def _sampling(args: Any) -> Sampling:
     return Sampling(
         args.temperature, args.top_k, args.top_p, min_p=args.min_p or 0.0, repetition_penalty=args.repetition_penalty
     )
-
-
-def _seed(*parts: int) -> int:
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())
 
 
 def _filler(token: int, step: int) -> Experience:

@@ -2,25 +2,38 @@
 
 from collections import deque
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import TrainerCallback
 from trl import GRPOTrainer
 
 from replay.errors import ReplayError
 from replay.integrations.monitor import Monitor
-from replay.integrations.trl.callback import MonitorCallback
-from replay.integrations.trl.rollouts import Rollouts
+from replay.integrations.trl.rollouts import RolloutFunction
 from replay.integrations.trl.settings import reconcile
-from replay.losses import Recipe, Totals, correct, policy_loss, totals
+from replay.losses import Recipe, totals
 from replay.metrics import Metrics, Reduced, describe
+from replay.precision import avoid_cudnn_attention
 from replay.rollouts import Batch, collate
-from replay.scoring import Scores, score
+from replay.step import Denominators, MicroBatch, UpdateRule
 
 _SCORE_OPTIONS = ("routes", "support", "layout", "rebuild_support")
+# TRL's names for what the dashboards show under ours.
+_SHARED_KEYS = {
+    "reward": "reward/mean",
+    "frac_reward_zero_std": "reward/equal_groups",
+    "completions/mean_length": "rollout/length",
+    "completions/clipped_ratio": "rollout/truncated",
+    "grad_norm": "train/grad_norm",
+    "learning_rate": "train/learning_rate",
+    "step_time": "time/step",
+    "eval_reward": "eval/reward",
+    "eval_completions/mean_length": "eval/length",
+}
 # What TRL's own loss logs, so that existing dashboards keep these curves.
 _TRL_NAMES = {
     "entropy": "policy/entropy",
@@ -31,14 +44,21 @@ _TRL_NAMES = {
 }
 
 
-@dataclass
-class _MicroBatch:
-    batch: Batch
-    advantages: Tensor
-    old_logprobs: Tensor | None
-    ref_logprobs: Tensor | None
-    staleness: Tensor | None
-    totals: Totals | None = None
+class MonitorCallback(TrainerCallback):
+    """Hands each logged step to a `Monitor`. The trainer sets `reduced` to the step's metrics before each log."""
+
+    def __init__(self, monitor: Monitor) -> None:
+        self.reduced = Reduced()
+        self._monitor = monitor
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
+        reduced, self.reduced = self.reduced, Reduced()
+        reduced.update({ours: logs[theirs] for theirs, ours in _SHARED_KEYS.items() if logs.get(theirs) is not None})
+        if reduced:
+            self._monitor.log(reduced, state.global_step)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._monitor.close()
 
 
 class ReplayGRPOTrainer(GRPOTrainer):
@@ -62,7 +82,7 @@ class ReplayGRPOTrainer(GRPOTrainer):
         score_options: Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
-        self._rollouts = Rollouts(rollout_func, sampler)
+        self._rollouts = RolloutFunction(rollout_func, sampler)
         self._score_options = dict(score_options or {})
         if unknown := sorted(self._score_options.keys() - _SCORE_OPTIONS):
             raise ReplayError(f"score_options takes {', '.join(_SCORE_OPTIONS)}, not {', '.join(unknown)}.")
@@ -79,8 +99,10 @@ class ReplayGRPOTrainer(GRPOTrainer):
         self.callback_handler.callbacks.insert(0, self._to_monitor)
         self._unlogged = {"train": Metrics(), "eval": Metrics()}
         self._step_inputs: list[Any] = []
-        self._prepared: deque[_MicroBatch] = deque()
+        self._prepared: deque[MicroBatch] = deque()
+        self._denominators: Denominators | None = None
         self._old_pass_is_next = False
+        avoid_cudnn_attention()
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         """A second run counts its steps from 0 again, on other weights."""
@@ -99,7 +121,7 @@ class ReplayGRPOTrainer(GRPOTrainer):
         self._unlogged["train"] = self._unlogged["train"].cpu()
         return self._step_inputs, items
 
-    def _prepare_inputs(self, generation_batch: Any) -> _MicroBatch:
+    def _prepare_inputs(self, generation_batch: Any) -> MicroBatch:
         if not self.model.training:
             return self._micro_batch(super()._prepare_inputs(generation_batch))
         if not self._prepared:
@@ -112,29 +134,23 @@ class ReplayGRPOTrainer(GRPOTrainer):
             self._prepared.append(self._micro_batch(super()._prepare_inputs(inputs)))
             self._step += 1
         self._step -= len(self._step_inputs)
-        step = totals([self._counted(micro) for micro in self._prepared])
-        for micro in self._prepared:
-            micro.totals = step
+        given = totals([micro.batch.mask for micro in self._prepared])
+        with self.accelerator.autocast():
+            self._denominators = self._rule.denominators(self.model, self._prepared, given)
 
-    def _micro_batch(self, inputs: dict[str, Any]) -> _MicroBatch:
+    def _micro_batch(self, inputs: dict[str, Any]) -> MicroBatch:
         batch = collate(inputs["experiences"]).to(self.accelerator.device)
         old, ref = (inputs.get(key) for key in ("old_per_token_logps", "ref_per_token_logps"))
         width = batch.mask.shape[1]
         # A user's engine may label its weights with anything, so versions are read only when they must be steps.
         has_steps = self._rollouts.sampler is not None or self.recipe.needs_staleness
-        return _MicroBatch(
+        return MicroBatch(
             batch,
             inputs["advantages"],
             old_logprobs=None if old is None else _fit(old, width),
             ref_logprobs=None if ref is None else _fit(ref, width),
             staleness=batch.staleness(self.state.global_step) if has_steps else None,
         )
-
-    @torch.no_grad()
-    def _counted(self, micro: _MicroBatch) -> Any:
-        if not self.recipe.needs_prepass:
-            return micro.batch.mask
-        return self._call(correct, micro, self._score(self.model, micro.batch).logprobs)
 
     def _generate_and_score_completions(self, inputs: Any) -> dict[str, Any]:
         reuse = self.args.steps_per_generation * self.num_iterations
@@ -160,27 +176,26 @@ class ReplayGRPOTrainer(GRPOTrainer):
     ) -> tuple[Tensor | None, None, None]:
         """TRL calls this right after generating: for the old policy if a batch outlasts a step, then the reference."""
         is_old, self._old_pass_is_next = self._old_pass_is_next, False
-        if is_old and not self.recipe.needs_old_logprobs:
+        if is_old and not self._rule.needs_old_logprobs:
             return None, None, None
-        options = {} if is_old else {"routes": False}
+
+        def logprobs_of(part: Batch) -> Any:
+            if is_old:
+                return self._rule.old_policy(model, part, weights_will_move=True)[1]
+            return self._rule.reference_logprobs(model, part)
+
         batch = collate(self._rollouts.experiences)
         parts = [batch[start : start + batch_size].to(input_ids.device) for start in range(0, len(batch), batch_size)]
-        return torch.cat([_fit(self._score(model, part, **options).logprobs, width) for part in parts]), None, None
+        with self.accelerator.autocast():
+            return torch.cat([_fit(logprobs_of(part), width) for part in parts]), None, None
 
-    def _compute_loss(self, model: nn.Module, micro: _MicroBatch) -> Tensor:
-        options = {"entropy_grad": self.recipe.needs_entropy, "load_balancing": self.aux_loss_enabled}
-        scores = self._score(model, micro.batch, **options)
-        extra = {"members": scores.members, "entropy": scores.entropy, "ref_logprobs": micro.ref_logprobs}
-        out = self._call(policy_loss, micro, scores.logprobs, totals=micro.totals, **extra)
-        self._record(scores.metrics + out.metrics)
+    def _compute_loss(self, model: nn.Module, micro: MicroBatch) -> Tensor:
+        with self.accelerator.autocast():
+            loss, metrics, scores = self._rule.loss(model, micro, self._denominators if self.model.training else None)
+        self._record(metrics)
         if self._is_logged_step():
             self.monitor.observe(micro.batch, scores)
-        if scores.load_balancing_loss is None:
-            return out.loss
-        balance = scores.load_balancing_loss
-        self._record(Metrics.mean("train/load_balancing_loss", balance.sum(), len(balance)))
-        micro_batches = len(self._step_inputs) if self.model.training else 1
-        return out.loss + self.router_aux_loss_coef * balance.mean() / micro_batches
+        return loss
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         """TRL's loggers get their usual keys and those with a healthy range. The monitor gets all of training's."""
@@ -193,16 +208,9 @@ class ReplayGRPOTrainer(GRPOTrainer):
         self._to_monitor.reduced = reduced if mode == "train" else Reduced()
         super().log(logs, start_time)
 
-    def _score(self, model: nn.Module, batch: Batch, **options: Any) -> Scores:
-        with self.accelerator.autocast():
-            return score(model, batch, **self._score_options | options)
-
-    def _call(self, function: Callable[..., Any], micro: _MicroBatch, logprobs: Tensor, **options: Any) -> Any:
-        old_logprobs = micro.old_logprobs
-        if old_logprobs is None and self.recipe.needs_old_logprobs:
-            old_logprobs = logprobs.detach()
-        tensors = logprobs, micro.batch.sampler_logprobs, micro.advantages, micro.batch.mask
-        return function(*tensors, recipe=self.recipe, old_logprobs=old_logprobs, staleness=micro.staleness, **options)
+    @property
+    def _rule(self) -> UpdateRule:
+        return UpdateRule(self.recipe, self._score_options, self.router_aux_loss_coef if self.aux_loss_enabled else 0.0)
 
     def _mode(self) -> str:
         return "train" if self.model.training else "eval"

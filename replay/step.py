@@ -1,0 +1,136 @@
+"""One optimiser update's forward passes and loss. The trainer and the TRL adapter both run this."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from replay.losses import Recipe, Totals, correct, policy_loss, totals
+from replay.metrics import Metrics
+from replay.rollouts import Batch
+from replay.scoring import Scores, score
+
+
+@dataclass
+class MicroBatch:
+    """A batch with the tensors that its loss needs.
+
+    A filler has nothing to learn from. It gives a rank the same passes, and so the same collectives, as its peers.
+    """
+
+    batch: Batch
+    advantages: Tensor
+    staleness: Tensor | None = None
+    old_logprobs: Tensor | None = None
+    ref_logprobs: Tensor | None = None
+    is_filler: bool = False
+
+
+class Denominators(NamedTuple):
+    """An update's counts over all ranks: of what it was given, and of what its recipe divides by."""
+
+    given: Totals
+    of_loss: Totals
+
+
+class MicroLoss(NamedTuple):
+    """`loss` is a share of the whole update, scaled for the ranks' averaging. Nothing may divide it again."""
+
+    loss: Tensor
+    metrics: Metrics
+    scores: Scores
+
+
+@dataclass(frozen=True)
+class UpdateRule:
+    """How micro-batches become a loss.
+
+    Attributes:
+        score_options: `routes`, `support`, `layout` and `rebuild_support`, for every call of `score`.
+        load_balancing: Coefficient of the routers' load-balancing loss, a mean over the update's sequences.
+        anchors_on_old: Take the ratio against the old policy, also where the recipe does not need that.
+        keeps_trainer_routes: Where no routes are forced, force those that the old policy chose.
+    """
+
+    recipe: Recipe
+    score_options: Mapping[str, Any] = field(default_factory=dict)
+    load_balancing: float = 0.0
+    anchors_on_old: bool = False
+    keeps_trainer_routes: bool = False
+
+    @property
+    def needs_old_logprobs(self) -> bool:
+        return self.anchors_on_old or self.recipe.needs_old_logprobs
+
+    @property
+    def ignores_zero_advantages(self) -> bool:
+        """Whether a sequence without an advantage can be left out. With a pre-pass it moves the others' weights."""
+        return self.recipe.ignores_zero_advantages and not self.recipe.needs_prepass and not self.load_balancing
+
+    @torch.no_grad()
+    def reference_logprobs(self, reference: nn.Module, batch: Batch) -> Tensor:
+        """Scores over the same support as the policy, but by the reference's own routes."""
+        return self._score(reference, batch, routes=False).logprobs
+
+    @torch.no_grad()
+    def old_policy(self, model: nn.Module, batch: Batch, weights_will_move: bool) -> tuple[Batch, Tensor | None]:
+        """Call before the weights change. Returns the batch to train on, and the old logprobs if they are needed.
+
+        While the weights stay as they are, the training pass itself gives the old logprobs.
+        """
+        if not (self.keeps_trainer_routes or (weights_will_move and self.needs_old_logprobs)):
+            return batch, None
+        scores = self._score(model, batch)
+        if self.keeps_trainer_routes and scores.routes is not None:
+            batch = batch.with_routes(scores.routes)
+        return batch, scores.logprobs if self.needs_old_logprobs else None
+
+    @torch.no_grad()
+    def denominators(self, model: nn.Module, micro_batches: Iterable[MicroBatch], given: Totals) -> Denominators:
+        """A collective. Self-normalised weights and shrinking denominators cost a pass over the whole update."""
+        if not self.recipe.needs_prepass:
+            return Denominators(given, given)
+        scored = ((micro, self._training_score(model, micro.batch).logprobs) for micro in micro_batches)
+        return Denominators(given, totals([correct(**self._loss_arguments(*pair)) for pair in scored]))
+
+    def loss(self, model: nn.Module, micro: MicroBatch, denominators: Denominators | None) -> MicroLoss:
+        """The training pass. Without `denominators`, this micro-batch is the whole update."""
+        options = {"entropy_grad": self.recipe.needs_entropy, "load_balancing": self.load_balancing > 0}
+        scores = self._training_score(model, micro.batch, **options)
+        if micro.is_filler:
+            return MicroLoss(0 * scores.logprobs.sum(), Metrics(), scores)
+        out = policy_loss(
+            **self._loss_arguments(micro, scores.logprobs),
+            totals=denominators and denominators.of_loss,
+            members=scores.members,
+            entropy=scores.entropy,
+            ref_logprobs=micro.ref_logprobs,
+        )
+        loss, metrics = out.loss, scores.metrics + out.metrics
+        if scores.load_balancing_loss is not None:
+            counted = micro.batch.mask.any(dim=1)
+            imbalance, own = (scores.load_balancing_loss * counted).sum(), counted.sum()
+            sequences, ranks = (denominators.given.sequences, denominators.given.ranks) if denominators else (own, 1)
+            loss = loss + self.load_balancing * imbalance * ranks / sequences.clamp(min=1)
+            metrics += Metrics.mean("train/load_balancing_loss", imbalance, own)
+        return MicroLoss(loss, metrics, scores)
+
+    def _score(self, model: nn.Module, batch: Batch, **options: Any) -> Scores:
+        return score(model, batch, **{**self.score_options, **options})
+
+    def _training_score(self, model: nn.Module, batch: Batch, **options: Any) -> Scores:
+        return self._score(model, batch, **options, **({"routes": True} if self.keeps_trainer_routes else {}))
+
+    def _loss_arguments(self, micro: MicroBatch, logprobs: Tensor) -> dict[str, Any]:
+        is_own_anchor = micro.old_logprobs is None and self.needs_old_logprobs
+        return {
+            "logprobs": logprobs,
+            "sampler_logprobs": micro.batch.sampler_logprobs,
+            "advantages": micro.advantages,
+            "mask": micro.batch.mask,
+            "recipe": self.recipe,
+            "old_logprobs": logprobs.detach() if is_own_anchor else micro.old_logprobs,
+            "staleness": micro.staleness,
+        }
