@@ -1,8 +1,7 @@
-"""The head, forward and backward: `python -m benchmarks.head [section ...]`."""
+"""The head, forward and backward: `python -m benchmarks head[:PART]`."""
 
-import sys
 from collections.abc import Callable, Iterator
-from unittest.mock import patch
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,8 +10,8 @@ from torch import Tensor
 from benchmarks import head_workloads as heads
 from benchmarks.head_workloads import Step, Workload
 from benchmarks.peers import PeerMissing
-from benchmarks.timing import MEGABYTE, Row, duration, peak_memory, side_by_side, table, timed
-from replay.logprobs import dots, sources, token_logprobs
+from benchmarks.timing import MEGABYTE, Row, duration, peak_memory, side_by_side, sized, timed
+from replay.logprobs import token_logprobs
 
 DENSE, SKYRL, PLAIN = "full matmul, then gather", "SkyRL 0.5 `sample_support_scores`", "plain `log_softmax`"
 # A step this slow is timed once: its warm-up is lost in the noise, and repeats would take minutes.
@@ -39,17 +38,12 @@ def against(name: str, work: Workload, label: str, baseline: Callable[[Workload]
 
 
 def standard(device: torch.device) -> tuple[Workload, str]:
-    tokens = 4096 if device.type == "cpu" else 32_768
+    tokens = sized(4096 if device.type == "cpu" else 32_768, 128)
     return heads.standard_workload(tokens, device), f"Support logprobs, {tokens:,} tokens"
 
 
 def extra_memory(step: Step, gradient_bytes: int, device: torch.device) -> float:
-    """The weight gradient is allocated by torch for this, since no profiler sees the mapping that a CPU's gets."""
-    with (
-        patch.object(dots, "sparse_zeros_like", torch.zeros_like),
-        patch.object(sources, "sparse_zeros_like", torch.zeros_like),
-    ):
-        return (peak_memory(step, device) - gradient_bytes) / MEGABYTE
+    return (peak_memory(step, device) - gradient_bytes) / MEGABYTE
 
 
 def dense(device: torch.device) -> Iterator[Row]:
@@ -61,7 +55,7 @@ def sparse(device: torch.device) -> Iterator[Row]:
     trainable, name = standard(device)
     for work, head, target in ((trainable, "trainable", 4), (trainable.frozen(), "frozen", 2)):
         yield against(f"{name}, {head} head", work, SKYRL, heads.skyrl, target)
-    small = heads.standard_workload(4096, device)
+    small = heads.standard_workload(sized(4096, 128), device)
     for work, head in ((small, "trainable"), (small.frozen(), "frozen")):
         extra = extra_memory(heads.ours(work), work.gradient_bytes - work.hidden.nbytes, device)
         name = f"Extra memory of support logprobs, 4,096 tokens, {head} head"
@@ -108,13 +102,14 @@ def granite(device: torch.device) -> Iterator[Row]:
 
 
 def top_k(device: torch.device) -> Iterator[Row]:
-    work = heads.zipf_workload(np.full(4096, 512), device)
+    work = heads.zipf_workload(np.full(*sized((4096, 512), (128, 16))), device)
     yield against("Support logprobs, top-k 512, 4,096 tokens, trainable head", work, SKYRL, heads.skyrl, None)
 
 
 def scaling(device: torch.device) -> Iterator[Row]:
     """With a frozen head, since the weight gradient's fixed cost would hide any growth."""
-    steps = {str(tokens): heads.ours(heads.standard_workload(tokens, device).frozen()) for tokens in (4096, 40_960)}
+    sizes = sized((4096, 40_960), (64, 640))
+    steps = {str(tokens): heads.ours(heads.standard_workload(tokens, device).frozen()) for tokens in sizes}
     times = list(side_by_side(steps, device, rounds=5).values())
     memory = [peak_memory(step, device) for step in steps.values()]
     growth = [large / small for small, large in (times, memory)]
@@ -124,13 +119,13 @@ def scaling(device: torch.device) -> Iterator[Row]:
 
 def unrestricted(device: torch.device) -> tuple[Workload, str]:
     """Fewer tokens than the other rows, or the baseline's copies of the logits would not fit in memory."""
-    tokens = 2048 if device.type == "cpu" else 8192
+    tokens = sized(2048 if device.type == "cpu" else 8192, 768)
     ids = torch.randint(heads.VOCABULARY, (tokens,), generator=torch.Generator().manual_seed(0))
     return heads.workload(ids, None, device), f"Full-vocabulary logprobs and entropy, {tokens:,} tokens"
 
 
-def against_plain(name: str, ours: Step, theirs: Step, gradient_bytes: int, device: torch.device) -> Iterator[Row]:
-    memory = {}
+def against_plain(name: str, work: Workload, ours: Step, theirs: Step, target: float | None = 1) -> Iterator[Row]:
+    memory, device = {}, work.hidden.device
 
     def noting_memory(step: Step) -> Step:
         """The first call measures memory too, which spares a CPU a minute of repeating it."""
@@ -139,12 +134,12 @@ def against_plain(name: str, ours: Step, theirs: Step, gradient_bytes: int, devi
             if step in memory:
                 return step()
             results: list[tuple[Tensor, ...]] = []
-            memory[step] = extra_memory(lambda: results.append(step()), gradient_bytes, device)
+            memory[step] = extra_memory(lambda: results.append(step()), work.gradient_bytes, device)
             return results[0]
 
         return run
 
-    yield Row.speedup(name, PLAIN, *race(noting_memory(ours), noting_memory(theirs), device), 1)
+    yield Row.speedup(name, PLAIN, *race(noting_memory(ours), noting_memory(theirs), device), target)
     share = memory[ours] / memory[theirs]
     measured = f"{share:.1%} ({memory[ours]:,.0f} MB against {memory[theirs]:,.0f} MB)"
     yield Row("Its activation memory", PLAIN, "a tenth", measured, share <= 0.1)
@@ -152,15 +147,20 @@ def against_plain(name: str, ours: Step, theirs: Step, gradient_bytes: int, devi
 
 def full_trainable(device: torch.device) -> Iterator[Row]:
     work, name = unrestricted(device)
-    yield from against_plain(
-        f"{name}, trainable head", heads.ours(work), heads.plain(work), work.gradient_bytes, device
-    )
+    name = f"{name}, trainable head, with `loss_hint`"
+    yield from against_plain(name, work, heads.ours(work, hinted=True), heads.plain(work))
+
+
+def full_unhinted(device: torch.device) -> Iterator[Row]:
+    """Four products against three: the cost of a loss that is not per token."""
+    work, name = unrestricted(device)
+    yield from against_plain(f"{name}, trainable head, any loss", work, heads.ours(work), heads.plain(work), None)
 
 
 def full_frozen(device: torch.device) -> Iterator[Row]:
     work, name = unrestricted(device)
     work = work.frozen()
-    yield from against_plain(f"{name}, frozen head", heads.ours(work), heads.plain(work), work.gradient_bytes, device)
+    yield from against_plain(f"{name}, frozen head", work, heads.ours(work), heads.plain(work))
 
 
 def full_from_logits(device: torch.device) -> Iterator[Row]:
@@ -169,7 +169,7 @@ def full_from_logits(device: torch.device) -> Iterator[Row]:
     given = Workload(logits.normal_(std=2).requires_grad_(), work.weight.detach(), work.tokens.to(device), None)
     ours = given.step(lambda: token_logprobs(logits, given.tokens).logprobs)
     theirs = given.step(lambda: heads.plain_log_softmax(logits, given.tokens))
-    yield from against_plain(f"{name}, from logits", ours, theirs, logits.nbytes, device)
+    yield from against_plain(f"{name}, from logits", given, ours, theirs)
 
 
 def full_peers(device: torch.device) -> Iterator[Row]:
@@ -180,21 +180,7 @@ def full_peers(device: torch.device) -> Iterator[Row]:
         yield against(f"{name}, trainable head", work, "Liger 0.8 fused linear cross-entropy", heads.liger, 1)
 
 
-SECTIONS = {
-    section.__name__: section
-    for section in (
-        dense, sparse, bandwidth, granite, top_k, scaling, full_trainable, full_frozen, full_from_logits, full_peers
-    )
-}  # fmt: skip
-
-
-def run(device: torch.device | str, sections: list[str] | None = None) -> list[Row]:
-    rows = [row for name in sections or SECTIONS for row in SECTIONS[name](torch.device(device))]
-    heads.random_head.cache_clear()
-    return rows
-
-
-if __name__ == "__main__":
-    if unknown := set(sys.argv[1:]) - set(SECTIONS):
-        sys.exit(f"Unknown sections {sorted(unknown)}. Choose from: {', '.join(SECTIONS)}.")
-    print(table(run("cuda" if torch.cuda.is_available() else "cpu", sys.argv[1:])))
+def run(device: torch.device | str) -> Iterator[Callable[[], Iterator[Row]]]:
+    over_supports = (dense, sparse, bandwidth, granite, top_k, scaling)
+    for part in (*over_supports, full_trainable, full_unhinted, full_frozen, full_from_logits, full_peers):
+        yield partial(part, torch.device(device))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property, partial
 
 import numpy as np
 import torch
@@ -10,11 +10,12 @@ from torch import Tensor
 
 from benchmarks import granite
 from benchmarks.peers import load_peer
+from benchmarks.timing import sized
 from replay.logprobs import linear_logprobs
 from replay.precision import emulated_half_matmuls
 from replay.rollouts import Support
 
-HIDDEN, VOCABULARY = 2048, 151_936
+HIDDEN, VOCABULARY = sized((2048, 151_936), (32, 8192))
 
 # Forward and backward. It returns the logprobs, then the gradients.
 Step = Callable[[], tuple[Tensor, ...]]
@@ -34,13 +35,19 @@ class Workload:
     def gradient_bytes(self) -> int:
         return self.hidden.nbytes + self.weight.nbytes * self.weight.requires_grad
 
+    @cached_property
+    def upstream(self) -> Tensor:
+        return torch.linspace(-1, 1, len(self.tokens), device=self.hidden.device)
+
+    def loss(self, logprobs: Tensor) -> Tensor:
+        return (logprobs * self.upstream).sum()
+
     def step(self, logprobs: Callable[[], Tensor]) -> Step:
         leaves = [leaf for leaf in (self.hidden, self.weight) if leaf.requires_grad]
-        upstream = torch.linspace(-1, 1, len(self.tokens), device=self.hidden.device)
 
         def run() -> tuple[Tensor, ...]:
             values = logprobs()
-            return values.detach(), *torch.autograd.grad((values * upstream).sum(), leaves)
+            return values.detach(), *torch.autograd.grad(self.loss(values), leaves)
 
         return run
 
@@ -81,18 +88,21 @@ def standard_workload(tokens: int, device: torch.device) -> Workload:
 
 def granite_workload(device: torch.device) -> Workload:
     """The supports that vLLM recorded for Granite, on a random head of its shape."""
-    samples = granite.experiences()
+    samples = granite.experiences()[: sized(None, 2)]
     tokens = torch.cat([each.tokens[each.prompt_length :] for each in samples])
     support = Support(*(torch.cat([getattr(each.support, name) for each in samples]) for name in ("ids", "counts")))
-    return workload(tokens, support, device, vocabulary=49_155, width=1024)
+    return workload(tokens, support, device, vocabulary=49_155, width=sized(1024, HIDDEN))
 
 
-def ours(work: Workload) -> Step:
-    return work.step(lambda: linear_logprobs(work.hidden, work.weight, work.tokens, support=work.support).logprobs)
+def ours(work: Workload, hinted: bool = False) -> Step:
+    score = partial(linear_logprobs, support=work.support, loss_hint=work.loss if hinted else None)
+    return work.step(lambda: score(work.hidden, work.weight, work.tokens).logprobs)
 
 
 def at_full_speed(step: Step, device: torch.device) -> Step:
     """On a CPU without bf16 instructions, torch's own bf16 products would slow a dense baseline up to a hundredfold."""
+    with emulated_half_matmuls(device):
+        torch.zeros(1)  # a dispatch mode's first operation imports the compiler, which must not be timed
 
     def run() -> tuple[Tensor, ...]:
         with emulated_half_matmuls(device):

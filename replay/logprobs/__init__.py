@@ -1,10 +1,8 @@
 """Logprobs over a recorded support or the full vocabulary, from logits or straight from the head's inputs."""
 
-from replay.logprobs.adjustments import LogitAdjustments
 from replay.logprobs.compute import linear_logprobs, token_logprobs
-from replay.logprobs.results import Logprobs, Members
-from replay.logprobs.sequences import SampledSequence
-from replay.logprobs.truncation import Truncation
+from replay.logprobs.scorer import Logprobs, Members
+from replay.logprobs.shaping import LogitAdjustments, SampledSequence, Truncation
 
 __all__ = [
     "LogitAdjustments",

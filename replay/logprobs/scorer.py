@@ -1,19 +1,69 @@
-"""Sends each row down its path and puts the results together."""
+"""Sends each row down its path, and puts the results together."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
+from types import ModuleType
 
 import torch
 from torch import Tensor
 
-from replay.logprobs import dots, tiles
-from replay.logprobs.full import FullScores, FullSoftmax
-from replay.logprobs.plan import Plan
-from replay.logprobs.restricted import support_softmax
-from replay.logprobs.results import Logprobs
-from replay.logprobs.shaping import Shaping
+from replay.errors import ReplayError
+from replay.logprobs import restricted, tiles
+from replay.logprobs.full import Foresee, FullScores, FullSoftmax
+from replay.logprobs.plan import Picks, Plan
+from replay.logprobs.shaping import Shaping, Truncation
 from replay.logprobs.sources import GivenLogits, LinearHead, Source, unravel
 from replay.logprobs.tensors import without_autocast
-from replay.logprobs.truncation import Truncation
+from replay.transfer import to_device
+
+
+@dataclass(frozen=True)
+class Members:
+    """Every member of every recorded support or list of top logprobs, in recorded order. All tensors are `[M]`.
+
+    Attributes:
+        rows: The token a member belongs to, as a flat index into the tokens' shape. Ascending.
+        ids: Its vocabulary id.
+        logprobs: The trainer's logprob, with gradient, under the distribution that scored the row.
+        sampler_logprobs: The sampler's logprob, NaN where none was recorded.
+        is_sampled: Whether it is the sampled token. Top logprobs may lack it.
+        replayed: Whether its row's softmax ran over the members alone, as opposed to the vocabulary.
+        has_sampler_logprobs: Whether every member has a sampler logprob. Reading it does not wait for the device.
+        shape: The `[B, C]` that `rows` index, where `score` made them. `policy_loss` refuses tensors of another.
+    """
+
+    rows: Tensor
+    ids: Tensor
+    logprobs: Tensor
+    sampler_logprobs: Tensor
+    is_sampled: Tensor
+    replayed: Tensor
+    has_sampler_logprobs: bool
+    shape: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Logprobs:
+    """Scores of sampled tokens. Every tensor has the tokens' shape.
+
+    Attributes:
+        logprobs: With gradient; fp32, or float64 for float64 inputs.
+        entropy: Of the distribution that was scored. It has gradient only under `entropy_grad=True`.
+        members: `None` when no row has a support or top logprobs.
+        support_sizes: How many tokens the softmax ran over; the vocabulary size where nothing restricted it.
+        sampled_added: Where a rebuilt truncation would have dropped the sampled token.
+        kernel_fallback: Whether this call ran on a GPU without the Triton kernels, because they are missing or failed
+            their self-check.
+    """
+
+    logprobs: Tensor
+    entropy: Tensor
+    members: Members | None
+    support_sizes: Tensor
+    sampled_added: Tensor
+    kernel_fallback: bool = False
 
 
 @dataclass(frozen=True)
@@ -29,68 +79,90 @@ class Scorer:
 
     def from_logits(self, logits: Tensor) -> Logprobs:
         with without_autocast(logits.device):
-            restricted = None
-            if self._has_restricted_path:
-                picks = self.plan.restricted
+            over_supports = None
+            if (picks := self.plan.restricted) is not None:
                 members = logits[(*unravel(picks.rows[picks.owners], self.shape), picks.ids)]
-                restricted = self._softmax_of_members(members.to(self.shaping.inverse_temperature.dtype))
-            return self._assemble(restricted, self._full(GivenLogits, logits))
+                over_supports = self._softmax_of_members(members.to(self.shaping.inverse_temperature.dtype), picks)
+            return self._assemble(over_supports, self._full(GivenLogits, None, logits))
 
-    def from_head(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Logprobs:
+    def from_head(
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, loss_hint: Callable[[Tensor], Tensor] | None = None
+    ) -> Logprobs:
+        foresee = None if loss_hint is None else partial(self._foreseen_gradient, loss_hint)
         with without_autocast(hidden.device):
-            restricted = self._restricted_from_head(hidden, weight, bias) if self._has_restricted_path else None
-            return self._assemble(restricted, self._full(LinearHead, hidden, weight, bias))
+            picks = self.plan.restricted
+            over_supports = None if picks is None else self._restricted(hidden, weight, bias, picks)
+            return self._assemble(over_supports, self._full(LinearHead, foresee, hidden, weight, bias))
 
     @property
-    def _has_restricted_path(self) -> bool:
-        """With no work on either path, this one runs on zero rows, which ties the result to the inputs' graph."""
-        return len(self.plan.restricted_rows) > 0 or len(self.plan.full_rows) == 0
+    def _kernels(self) -> ModuleType:
+        return import_module("replay.logprobs.kernels")  # only a GPU needs Triton
 
-    def _restricted_from_head(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-        picks = self.plan.restricted
-        if self.use_kernels and 0 < len(picks.ids) * dots.GPU_COST <= len(picks.rows) * len(weight):
-            from replay.logprobs.kernels import support as kernels
-
-            if bias is None and self.shaping.is_identity:
-                return kernels.member_scores(hidden, weight, picks, self.shaping.inverse_temperature[picks.rows])
-            logits = kernels.member_logits(hidden, weight, picks)
+    def _restricted(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, picks: Picks) -> tuple[Tensor, Tensor]:
+        if restricted.is_wide(picks, len(weight)):
+            logits = restricted.MultipliedLogits.apply(hidden, weight, picks)
+        elif not (self.use_kernels and len(picks.ids)):
+            logits = restricted.GatheredLogits.apply(hidden, weight, picks, self.plan.restricted_id_counts())
+        elif bias is None and self.shaping.is_identity:
+            return self._kernels.member_scores(hidden, weight, picks, self.shaping.inverse_temperature[picks.rows])
         else:
-            logits = dots.member_logits(hidden, weight, picks, self.plan.restricted_id_counts())
-        return self._softmax_of_members(logits if bias is None else logits + bias.to(logits.dtype)[picks.ids])
+            logits = self._kernels.member_logits(hidden, weight, picks)
+        return self._softmax_of_members(logits if bias is None else logits + bias.to(logits.dtype)[picks.ids], picks)
 
-    def _softmax_of_members(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        picks, shaping = self.plan.restricted, self.shaping
-        return support_softmax(shaping.of_picks(logits, picks), shaping.inverse_temperature[picks.rows], picks)
+    def _softmax_of_members(self, logits: Tensor, picks: Picks) -> tuple[Tensor, Tensor]:
+        logits, scale = self.shaping.of_picks(logits, picks), self.shaping.inverse_temperature[picks.rows]
+        return restricted.SupportSoftmax.apply(logits, scale, picks) if len(logits) else (logits, logits)
 
-    def _full(self, source_type: type[Source], *inputs: Tensor | None) -> FullScores | None:
-        if not len(self.plan.full_rows):
+    def _full(self, source_type: type[Source], foresee: Foresee | None, *inputs: Tensor | None) -> FullScores | None:
+        if (picks := self.plan.full) is None:
             return None
         truncation = None if self.truncation is None else self.truncation[self.plan.full_rows]
-        if self.use_kernels:
-            from replay.logprobs.kernels import tiles as kernels
-        tile_math = kernels if self.use_kernels else tiles
-        return FullSoftmax(source_type, self.plan.full, self.shaping, truncation, self.entropy_grad, tile_math)(*inputs)
+        tile_math = self._kernels if self.use_kernels else tiles
+        return FullSoftmax(source_type, picks, self.shaping, truncation, self.entropy_grad, tile_math, foresee)(*inputs)
 
-    def _assemble(self, restricted: tuple[Tensor, Tensor] | None, full: FullScores | None) -> Logprobs:
+    def _foreseen_gradient(self, loss_hint: Callable[[Tensor], Tensor], picks: Picks, logprobs: Tensor) -> Tensor:
+        """The gradient that the hinted loss gives to some picks' `logprobs`."""
+        with torch.enable_grad():
+            logprobs = logprobs.detach().requires_grad_()
+            table = logprobs.new_zeros(self.plan.num_slots).index_copy(0, picks.slots, logprobs)
+            loss = loss_hint(table.index_select(0, self.plan.sampled_slots).view(self.shape))
+        if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
+            raise ReplayError("`loss_hint` must return the loss as one number in a tensor, with its gradient attached.")
+        return torch.autograd.grad(loss, logprobs, materialize_grads=True)[0]
+
+    def _assemble(self, over_supports: tuple[Tensor, Tensor] | None, full: FullScores | None) -> Logprobs:
         """Rows that took neither path have a support of one, and keep their zeros."""
-        plan = self.plan
+        plan, sizes = self.plan, self.plan.device_counts
         entropy = torch.zeros_like(self.shaping.inverse_temperature)
-        table = entropy.new_zeros(plan.num_members + len(entropy))
+        table = entropy.new_zeros(plan.num_slots)
         rescued = torch.zeros_like(table, dtype=torch.bool)
-        sizes = plan.device_counts
-        if restricted is not None:
-            table = table.index_copy(0, plan.restricted.slots, restricted[0])
-            entropy = entropy.index_copy(0, plan.restricted.rows, restricted[1])
-        if full is not None:
-            table = table.index_copy(0, plan.full.slots, full.logprobs)
-            entropy = entropy.index_copy(0, plan.full.rows, full.entropy)
+        for picks, scores in ((plan.restricted, over_supports), (plan.full, full)):
+            if picks is not None and scores is not None:
+                table.scatter_(0, picks.slots, scores[0])
+                entropy.scatter_(0, picks.rows, scores[1])
+        if plan.full is not None and full is not None:
             sizes = sizes.index_copy(0, plan.full.rows, full.sizes)
-            rescued = rescued.index_copy(0, plan.full.slots, full.rescued)
+            rescued.index_copy_(0, plan.full.slots, full.rescued)
         return Logprobs(
             logprobs=table.index_select(0, plan.sampled_slots).view(self.shape),
             entropy=(entropy if self.entropy_grad else entropy.detach()).view(self.shape),
-            members=plan.members(table),
+            members=self._members(table),
             support_sizes=sizes.view(self.shape),
             sampled_added=rescued[plan.sampled_slots].view(self.shape),
             kernel_fallback=entropy.is_cuda and entropy.dtype == torch.float32 and not self.use_kernels,
+        )
+
+    def _members(self, table: Tensor) -> Members | None:
+        plan, size, device = self.plan, self.plan.num_members, table.device
+        if plan.support is None or not size:
+            return None
+        rows, recorded = plan.member_rows, plan.support.logprobs
+        return Members(
+            rows=rows,
+            ids=plan.slot_ids[:size],
+            logprobs=table[:size],
+            sampler_logprobs=table.new_full((size,), torch.nan) if recorded is None else to_device(recorded, device),
+            is_sampled=torch.zeros_like(table, dtype=torch.bool).index_fill_(0, plan.sampled_slots, True)[:size],
+            replayed=to_device(plan.is_replayed, device).index_select(0, rows),
+            has_sampler_logprobs=recorded is not None and not bool(recorded.isnan().any()),
         )

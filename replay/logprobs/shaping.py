@@ -1,12 +1,177 @@
-"""The steps between the head's output and the softmax."""
+"""The steps between the head's output and the softmax: `replay.sampling`'s rules, applied to many sequences' rows."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor
 
-from replay.logprobs.adjustments import LogitAdjustments
+from replay.errors import ReplayError
 from replay.logprobs.plan import Picks
+from replay.logprobs.tensors import offsets_of
+from replay.sampling import Sampling, lowest_kept, penalised
+from replay.transfer import to_device
+
+Integers = Tensor | np.ndarray | Sequence[int]
+_END_KEY = np.iinfo(np.int64).max
+
+
+class SampledSequence(NamedTuple):
+    """One sequence's share of the rows to score. Sequences are listed in the order of those rows.
+
+    Attributes:
+        tokens: `[T]` prompt and completion, on the host.
+        prompt_length: How many of them are prompt.
+        scored: The completion index of each of this sequence's rows.
+        sampling: Its settings; `None` counts as neutral.
+        engine: "vllm" or "sglang". `None` follows vLLM.
+        turn_starts: For joined turns, the completion indexes at which a new request began to generate. The engine saw
+            everything before that as prompt.
+    """
+
+    tokens: Integers
+    prompt_length: int
+    scored: Integers
+    sampling: Sampling | None
+    engine: str | None = None
+    turn_starts: Integers = ()
+
+    @property
+    def from_sglang(self) -> bool:
+        if self.engine not in ("vllm", "sglang", None):
+            raise ReplayError(f"Unknown engine {self.engine!r}: its sampling rules must be 'vllm' or 'sglang'.")
+        return self.engine == "sglang"
+
+
+@dataclass(frozen=True)
+class Truncation:
+    """Each row's top-k, top-p and min-p, to rebuild where no support was recorded. Build it with `for_sequences`."""
+
+    top_k: np.ndarray  # 0 is off
+    top_p: np.ndarray
+    min_p: np.ndarray
+    from_sglang: np.ndarray
+
+    @classmethod
+    def for_sequences(cls, sequences: Iterable[SampledSequence | tuple[Any, ...]]) -> "Truncation | None":
+        """Filters for all the sequences' rows, in order; `None` if no sequence was truncated."""
+        listed = _with_settings(sequences)
+        if not any(each.sampling.truncates for each in listed):
+            return None
+        return cls(
+            top_k=_per_row(listed, [each.sampling.top_k or 0 for each in listed], np.int64),
+            top_p=_per_row(listed, [each.sampling.top_p for each in listed], np.float64),
+            min_p=_per_row(listed, [each.sampling.min_p for each in listed], np.float64),
+            from_sglang=_per_row(listed, [sequence.from_sglang for sequence in listed], np.bool_),
+        )
+
+    def __len__(self) -> int:
+        return len(self.top_k)
+
+    def __getitem__(self, rows: np.ndarray | slice) -> "Truncation":
+        return Truncation(self.top_k[rows], self.top_p[rows], self.min_p[rows], self.from_sglang[rows])
+
+    @property
+    def active(self) -> bool:
+        return bool(((self.top_k > 0) | (self.top_p < 1) | (self.min_p > 0)).any())
+
+    def cutoffs(self, logits: Tensor) -> Tensor:
+        """Find for each row of tempered `logits [rows, V]` a value that separates the kept from the dropped.
+
+        It lies midway between the two, so that it still separates them when the logits are computed again in tiles of
+        another shape and round differently.
+        """
+        kept = logits >= lowest_kept(logits, self.top_k, self.top_p, self.min_p, self.from_sglang)
+        last_kept = logits.masked_fill(~kept, torch.inf).amin(1)
+        first_dropped = logits.masked_fill(kept, -torch.inf).amax(1)
+        midway = (last_kept + first_dropped) / 2
+        return torch.where(midway < last_kept, midway, first_dropped)  # neighbouring floats have no value between them
+
+
+@dataclass(frozen=True)
+class LogitAdjustments:
+    """Each row's penalties and logit bias. Build it with `for_sequences`.
+
+    Listing each row's penalised ids would take memory quadratic in the length. Instead the sequences are laid end to
+    end, and every token is stored once under the key `id * stride + position`. How often an id occurs in a row's
+    history is then the distance between two binary searches.
+    """
+
+    ids: np.ndarray  # ascending: every id that some row adjusts
+    stride: int
+    history_keys: Tensor
+    bias_keys: Tensor  # id * stride + the position at which the sequence starts
+    bias_values: Tensor
+    positions: Tensor  # [rows, 3]: start of the sequence, start of the turn's output, the row's own token
+    penalties: Tensor  # [rows, 3]: repetition, frequency, presence
+    from_sglang: Tensor  # [rows]
+
+    @classmethod
+    def for_sequences(cls, sequences: Iterable[SampledSequence | tuple[Any, ...]]) -> "LogitAdjustments | None":
+        """Adjustments for all the sequences' rows, in order; `None` if no sequence had a penalty or a bias."""
+        listed = _with_settings(sequences)
+        if not any(each.sampling.reweights for each in listed):
+            return None
+        starts = offsets_of(np.array([len(each.tokens) for each in listed]))
+        stride = int(starts[-1]) + 1
+        placed = list(zip(listed, starts[:-1].tolist(), strict=True))
+        history_keys = np.sort(np.concatenate([_history_keys(*each, stride) for each in placed]))
+        biases = sorted(
+            (token * stride + start, bias) for each, start in placed for token, bias in each.sampling.logit_bias
+        )
+        bias_keys = np.array([key for key, _ in biases], dtype=np.int64)
+        return cls(
+            ids=np.unique(np.concatenate([history_keys, bias_keys]) // stride),
+            stride=stride,
+            # A closing key lets every search land on an entry.
+            history_keys=torch.from_numpy(np.append(history_keys, _END_KEY)),
+            bias_keys=torch.from_numpy(np.append(bias_keys, _END_KEY)),
+            bias_values=torch.tensor([*(value for _, value in biases), 0.0], dtype=torch.float64),
+            positions=torch.from_numpy(np.concatenate([start + _positions(sequence) for sequence, start in placed])),
+            penalties=torch.from_numpy(_per_row(listed, [_penalties(sequence) for sequence in listed], np.float64)),
+            from_sglang=torch.from_numpy(_per_row(listed, [sequence.from_sglang for sequence in listed], np.bool_)),
+        )
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def to(self, device: torch.device) -> "LogitAdjustments":
+        moved: dict[str, Any] = {
+            name: to_device(value, device) for name, value in vars(self).items() if isinstance(value, Tensor)
+        }
+        return replace(self, **moved)
+
+    def apply(self, logits: Tensor, rows: Tensor, ids: Tensor) -> Tensor:
+        """Adjust `logits`, whose row and vocabulary indexes `rows` and `ids` broadcast to its shape."""
+        start, output_start, position = self.positions[rows].unbind(-1)
+        repetition, frequency, presence = self.penalties[rows].to(logits.dtype).unbind(-1)
+        keys = ids * self.stride
+
+        before_sequence, before_output, before_row = (
+            torch.searchsorted(self.history_keys, keys + place) for place in (start, output_start, position)
+        )
+        slot = torch.searchsorted(self.bias_keys, keys + start)
+        return penalised(
+            logits,
+            times_generated=before_row - before_output,
+            in_prompt=before_output > before_sequence,
+            bias=torch.where(self.bias_keys[slot] == keys + start, self.bias_values[slot], 0.0).to(logits.dtype),
+            repetition=repetition,
+            frequency=frequency,
+            presence=presence,
+            from_sglang=self.from_sglang[rows],
+        )
+
+    def apply_to_tile(self, logits: Tensor, rows: Tensor, columns: slice) -> Tensor:
+        """Adjust `logits [len(rows), columns]`, visiting only the columns that can change."""
+        first, last = np.searchsorted(self.ids, [columns.start, columns.stop])
+        if first == last:
+            return logits
+        ids = to_device(self.ids[first:last], logits.device)
+        local = ids - columns.start
+        return logits.index_copy(1, local, self.apply(logits.index_select(1, local), rows[:, None], ids))
 
 
 @dataclass(frozen=True)
@@ -40,3 +205,38 @@ class Shaping:
         # A copy, because the transform may work in place and these may be the caller's own logits.
         logits = logits.to(self.inverse_temperature.dtype, copy=True)
         return logits if self.transform is None else self.transform(logits).to(logits.dtype)
+
+
+def _with_settings(sequences: Iterable[SampledSequence | tuple[Any, ...]]) -> list[Any]:
+    """`SampledSequence`s, each with a `Sampling`."""
+    listed = [SampledSequence(*sequence) for sequence in sequences]
+    return [each._replace(sampling=each.sampling or Sampling()) for each in listed]
+
+
+def _per_row(sequences: Sequence[SampledSequence], values: Sequence[object], dtype: type) -> np.ndarray:
+    """Repeat one value per sequence over that sequence's rows."""
+    return np.repeat(np.array(values, dtype=dtype), [len(sequence.scored) for sequence in sequences], axis=0)
+
+
+def _penalties(sequence: SampledSequence) -> tuple[float, float, float]:
+    sampling = sequence.sampling or Sampling()
+    return sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty
+
+
+def _history_keys(sequence: SampledSequence, start: int, stride: int) -> np.ndarray:
+    if _penalties(sequence) == (1.0, 0.0, 0.0):
+        return np.zeros(0, dtype=np.int64)
+    tokens = np.asarray(sequence.tokens).astype(np.int64)
+    return tokens * stride + start + np.arange(len(tokens))
+
+
+def _positions(sequence: SampledSequence) -> np.ndarray:
+    scored = np.asarray(sequence.scored).astype(np.int64)
+    length = len(sequence.tokens) - sequence.prompt_length
+    if len(scored) and (scored.min() < 0 or scored.max() >= length):
+        found = f"{scored.min()} to {scored.max()}"
+        raise ReplayError(f"`scored` must hold completion indexes, from 0 to {length - 1}; found {found}.")
+    turn_starts = np.union1d([0], np.asarray(sequence.turn_starts)).astype(np.int64)
+    output_start = turn_starts[np.searchsorted(turn_starts, scored, side="right") - 1]
+    prompt = sequence.prompt_length
+    return np.stack([np.zeros_like(scored), prompt + output_start, prompt + scored], axis=1)

@@ -5,21 +5,23 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from replay.logprobs.tensors import compute_dtype, spans, sparse_zeros_like
+from replay.logprobs.tensors import compute_dtype, spans
 
 # Elements per tile: about a last-level cache on a CPU, and enough to fill a GPU for far longer than a launch takes.
 CPU_TILE = 2**21
 GPU_TILE = 2**26
 # With fewer columns than this, the matrix products lose speed.
 NARROWEST_TILE = 512
+ALL = slice(None)
 
 
 def tile_elements(device: torch.device) -> int:
     return CPU_TILE if device.type == "cpu" else GPU_TILE
 
 
-def tile_width(rows: int, device: torch.device) -> int:
-    return max(tile_elements(device) // max(rows, 1) // NARROWEST_TILE, 1) * NARROWEST_TILE
+def tile_width(rows: int, device: torch.device, at_least: int = 0) -> int:
+    """The columns of a tile with this many rows, which holds the device's usual number of elements, or `at_least`."""
+    return max(max(tile_elements(device), at_least) // max(rows, 1) // NARROWEST_TILE, 1) * NARROWEST_TILE
 
 
 def unravel(rows: Tensor, shape: Sequence[int]) -> tuple[Tensor, ...]:
@@ -41,17 +43,16 @@ class GivenLogits:
         self._index = unravel(rows, logits.shape[:-1])
         self._all_rows = len(rows) == logits.shape[:-1].numel()
 
-    def tile(self, columns: slice) -> Tensor:
+    def tile(self, columns: slice, rows: slice = ALL) -> Tensor:
         """In the logits' own dtype, and possibly a view of them."""
-        return self.logits[..., columns].flatten(0, -2) if self._all_rows else self.logits[..., columns][self._index]
-
-    def whole_rows(self, rows: slice) -> Tensor:
-        return self.logits[tuple(index[rows] for index in self._index)].to(self.dtype)
+        logits = self.logits[..., columns]
+        return logits.flatten(0, -2) if self._all_rows and rows == ALL else logits[tuple(i[rows] for i in self._index)]
 
     def start_backward(self, needs_grad: Sequence[bool]) -> None:
         self._grad = (self.logits.new_empty if self._all_rows else self.logits.new_zeros)(self.logits.shape)
 
-    def add_gradient(self, columns: slice, grad: Tensor) -> None:
+    def add_gradient(self, columns: slice, grad: Tensor, rows: slice = ALL) -> None:
+        assert rows == ALL
         if self._all_rows:
             self._grad[..., columns] = grad.reshape(*self.logits.shape[:-1], -1)
         else:
@@ -62,10 +63,7 @@ class GivenLogits:
 
 
 class LinearHead:
-    """`hidden[rows] @ weight.T + bias`. A tile spans all the rows, so it finishes its part of the weight gradient.
-
-    A tile's columns are a slice of the vocabulary or a tensor of distinct ids.
-    """
+    """`hidden[rows] @ weight.T + bias`, and its gradients."""
 
     def __init__(self, rows: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:
         self.rows, self.hidden, self.weight, self.bias = rows, hidden, weight, bias
@@ -75,44 +73,56 @@ class LinearHead:
         self.gradient_dtype = weight.dtype if weight.is_cuda and hidden.dtype == weight.dtype else self.dtype
         self.states = (hidden if len(rows) == len(hidden) else hidden.index_select(0, rows)).to(self.gradient_dtype)
 
-    def tile(self, columns: slice | Tensor, rows: slice = slice(None)) -> Tensor:
-        states, weight = self.states[rows], self._weight_of(columns).T
-        logits = states @ weight if states.dtype == self.dtype else torch.mm(states, weight, out_dtype=self.dtype)
+    def tile(self, columns: slice, rows: slice = ALL) -> Tensor:
+        states, weight = self.states[rows], self.weight[columns]
+        if states.dtype != self.dtype:
+            logits = torch.mm(states, weight.T, out_dtype=self.dtype)
+        else:
+            logits = states.new_empty(len(states), len(weight))
+            for piece in self._pieces(weight):
+                torch.mm(states, weight[piece].to(self.dtype).T, out=logits[:, piece])
         return logits if self.bias is None else logits.add_(self.bias[columns])
-
-    def whole_rows(self, rows: slice) -> Tensor:
-        tiles = spans(self.vocabulary, tile_width(self.weight.shape[1], self.weight.device))
-        return torch.cat([self.tile(columns, rows) for columns in tiles], dim=1)
 
     def start_backward(self, needs_grad: Sequence[bool]) -> None:
         self._grad_states = torch.zeros_like(self.states, dtype=self.dtype) if needs_grad[0] else None
-        self._grad_weight = sparse_zeros_like(self.weight) if needs_grad[1] else None
-        self._grad_bias = torch.empty_like(self.bias) if self.bias is not None and needs_grad[2] else None
+        self._grad_weight = self.weight.new_empty(self.weight.shape) if needs_grad[1] else None
+        wants_bias = self.bias is not None and needs_grad[2]
+        self._grad_bias = self.weight.new_zeros(self.vocabulary, dtype=self.dtype) if wants_bias else None
 
-    def add_gradient(self, columns: slice | Tensor, grad: Tensor) -> None:
+    def add_gradient(self, columns: slice, grad: Tensor, rows: slice = ALL) -> None:
+        """Take in one tile's gradient. Every column must come, and its first rows first."""
         if self._grad_bias is not None:
-            self._grad_bias[columns] = grad.sum(0, dtype=self.dtype).to(self._grad_bias.dtype)
+            self._grad_bias[columns] += grad.sum(0, dtype=self.dtype)
         grad = grad.to(self.gradient_dtype)
-        if self._grad_weight is not None:
-            self._grad_weight[columns] = (grad.T @ self.states).to(self.weight.dtype)
         if self._grad_states is not None:
-            self.add_weighted_rows(self._grad_states, columns, grad)
-
-    def add_weighted_rows(self, total: Tensor, columns: slice | Tensor, coefficients: Tensor) -> None:
-        """`total += coefficients @ weight[columns]`, without rounding the product."""
-        coefficients, weight = coefficients.to(self.gradient_dtype), self._weight_of(columns)
-        if weight.dtype == total.dtype:
-            total.addmm_(coefficients, weight)
+            self.add_weighted_rows(self._grad_states[rows], columns, grad)
+        if self._grad_weight is None:
+            return
+        total, states, is_first = self._grad_weight[columns], self.states[rows], not rows.start
+        if total.dtype == states.dtype:
+            total.addmm_(grad.T, states, beta=0 if is_first else 1)
         else:
+            for piece in self._pieces(total):
+                product = grad[:, piece].T @ states
+                total[piece] = product if is_first else product.add_(total[piece])
+
+    def add_weighted_rows(self, total: Tensor, columns: slice, coefficients: Tensor) -> None:
+        """`total += coefficients @ weight[columns]`, without rounding the product."""
+        coefficients, weight = coefficients.to(self.gradient_dtype), self.weight[columns]
+        if coefficients.dtype != total.dtype:
             torch.addmm(total, coefficients, weight, out_dtype=total.dtype, out=total)
+        else:
+            for piece in self._pieces(weight):
+                total.addmm_(coefficients[:, piece], weight[piece].to(total.dtype))
 
     def gradients(self) -> tuple[Tensor | None, ...]:
         grad_hidden = None if self._grad_states is None else spread(self._grad_states, self.rows, self.hidden)
         return grad_hidden, self._grad_weight, self._grad_bias
 
-    def _weight_of(self, columns: slice | Tensor) -> Tensor:
-        weight = self.weight[columns] if isinstance(columns, slice) else self.weight.index_select(0, columns)
-        return weight.to(self.gradient_dtype)
+    def _pieces(self, weight: Tensor) -> list[slice]:
+        """Rows of the head that have to be widened are taken a tile's worth at a time."""
+        is_widened = weight.dtype != self.gradient_dtype
+        return spans(len(weight), tile_width(weight.shape[1], weight.device)) if is_widened else [ALL]
 
 
 def spread(grad_rows: Tensor, rows: Tensor, hidden: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The softmax's work on one tile of logits, in plain torch. `kernels/tiles.py` has the same two functions in Triton.
+"""The softmax's work on one tile of logits, in plain torch. `kernels` has the last two functions in Triton.
 
 With s = (logit - peak) * scale, a row's moments are its peak, the sum of exp(s) and the sum of s exp(s).
 """
@@ -26,18 +26,30 @@ class GradientTerms(NamedTuple):
     of_picks: Tensor
 
 
-def locate(picks: Picks, columns: slice) -> tuple[Tensor, Tensor]:
-    """Each pick's column in a tile, clamped, and whether it is there at all. Selecting those that are would sync."""
-    local = picks.ids - columns.start
-    clamped = local.clamp(0, columns.stop - columns.start - 1)
-    return clamped, clamped == local
+def locate(picks: Picks, columns: slice) -> Tensor:
+    """Each pick's index in a flattened tile, or the tile's size if it lies elsewhere. Dropping those would sync."""
+    width = columns.stop - columns.start
+    places = (picks.ids - columns.start).add_(picks.owners, alpha=width)
+    return places.masked_fill_((picks.ids < columns.start) | (picks.ids >= columns.stop), len(picks.rows) * width)
+
+
+def read_picks(logits: Tensor, columns: slice, picks: Picks, picked: Tensor) -> None:
+    """Copy the picks that the contiguous tile `logits` holds into `picked [P]`."""
+    places, size = locate(picks, columns), logits.numel()
+    inside = places < size
+    torch.where(inside, logits.view(-1).index_select(0, places.clamp_(max=size - 1)), picked, out=picked)
+
+
+def write_picks(values: Tensor, columns: slice, picks: Picks) -> Tensor:
+    """A tile of zeros, with `values [P]` at the picks that it holds."""
+    flat = values.new_zeros(len(picks.rows) * (columns.stop - columns.start) + 1)
+    return flat.scatter_(0, locate(picks, columns), values)[:-1].view(len(picks.rows), -1)
 
 
 def fold_tile(logits: Tensor, columns: slice, picks: Picks, scale: Tensor, moments: Tensor, picked: Tensor) -> None:
     """Add `logits [R, columns]` to `moments [3, R]`, and copy the picks that it holds into `picked [P]`."""
-    shifted = logits.to(scale.dtype, copy=True)
-    local, inside = locate(picks, columns)
-    torch.where(inside, shifted[picks.owners, local], picked, out=picked)
+    shifted = scale.new_empty(logits.shape).copy_(logits)
+    read_picks(shifted, columns, picks, picked)
 
     peak, total, weighted = moments
     new_peak = torch.maximum(peak, shifted.amax(1))
@@ -60,6 +72,5 @@ def tile_gradient(logits: Tensor, columns: slice, picks: Picks, terms: GradientT
         probabilities = grad.exp()
         grad.clamp_(min=LOWEST).mul_(probabilities).mul_(terms.slope[:, None])
         grad.addcmul_(probabilities, terms.constant[:, None])
-    local, inside = locate(picks, columns)
-    flat[torch.where(inside, picks.owners * logits.shape[1] + local, logits.numel())] = terms.of_picks
+    flat.scatter_(0, locate(picks, columns), terms.of_picks)
     return grad.to(dtype)

@@ -1,6 +1,6 @@
 import pytest
 
-from replay.logprobs import sources
+from replay.logprobs import restricted, sources
 
 
 @pytest.fixture(autouse=True)
@@ -9,6 +9,7 @@ def small_tiles(request, monkeypatch):
     if "real_tiles" not in request.fixturenames:
         monkeypatch.setattr(sources, "NARROWEST_TILE", 16)
         monkeypatch.setattr(sources, "CPU_TILE", 64)
+        monkeypatch.setattr(restricted, "ENTRIES_PER_MEMBER", 0)
 
 
 @pytest.fixture

@@ -5,13 +5,17 @@ from unittest.mock import patch
 
 import torch
 
-from replay.logprobs import Truncation, compute, dots, self_check, sources
+from replay.logprobs import Truncation, compute, restricted, self_check, sources
 from replay.rollouts import Sampling
 from tests.logprobs.reference import assert_matches, gradients_of, outputs_of, random_case, softcap
 
 
+def always_gathered():
+    return patch.multiple(restricted, GPU_COST=1, CPU_BACKWARD_COST=1)
+
+
 def scored_by_kernels(case, entry="linear", **options):
-    with patch.object(compute, "kernels_usable", return_value=True), patch.object(dots, "GPU_COST", 1):
+    with patch.object(compute, "kernels_usable", return_value=True), always_gathered():
         return case.score(entry, **options)
 
 
@@ -51,10 +55,10 @@ def support_with_one_input_frozen_and_strided(device):
 
 def weight_gradient_in_runs(device):
     """Each id's members begin and end inside a run, and hold more than one block of whole runs."""
-    from replay.logprobs.kernels import support
+    from replay.logprobs import kernels
 
     case = random_case([3, 4] * 17 + [2], vocabulary=4, dtype=torch.float32, bias=False, device=device)
-    with patch.object(support, "SHORTEST_RUN", 3):
+    with patch.object(kernels, "SHORTEST_RUN", 3):
         assert_both_paths_match(case)
 
 
@@ -67,6 +71,19 @@ def full_vocabulary(device):
         case = random_case([0, 0], vocabulary=1300, dtype=torch.float32, bias=False, device=device)
         case.weight.requires_grad_(False)
         assert_both_paths_match(case, softcap(case.logits()), logit_transform=softcap)
+
+
+def hinted_loss(device):
+    """Blocks of two rows and of one, each with two tiles and with top logprobs."""
+
+    def loss(logprobs):
+        return (logprobs + 4).square().sum()
+
+    case = random_case([0, 3, 0, 2, 4], heads=range(5), vocabulary=45, dtype=torch.float32, device=device)
+    with patch.multiple(sources, NARROWEST_TILE=32, CPU_TILE=20, GPU_TILE=20), warnings.catch_warnings():
+        warnings.filterwarnings("error", "`loss_hint`")
+        ours = torch.autograd.grad(loss(scored_by_kernels(case, loss_hint=loss).logprobs), case.leaves)
+    torch.testing.assert_close(ours, torch.autograd.grad(loss(case.expected()[0]), case.leaves), atol=1e-4, rtol=1e-5)
 
 
 def banned_and_truncated_logits(device):
@@ -87,12 +104,12 @@ def banned_and_truncated_logits(device):
 
 
 def self_check_accepts_these_kernels_and_rejects_wrong_ones(device):
-    from replay.logprobs.kernels import support
+    from replay.logprobs import kernels
 
     def passes():
         with (
             patch.multiple(self_check, _VOCABULARY=13, _SIZES=(1, 0, 9, 2), _REPEATS=1),
-            patch.object(dots, "GPU_COST", 1),
+            always_gathered(),
             warnings.catch_warnings(record=True) as caught,
             torch.inference_mode(),
         ):
@@ -103,8 +120,8 @@ def self_check_accepts_these_kernels_and_rejects_wrong_ones(device):
     state = torch.random.get_rng_state()
     assert passes() == (True, "")
     assert torch.equal(torch.random.get_rng_state(), state)
-    honest = support._weight_gradient
-    with patch.object(support, "_weight_gradient", lambda *args: 1.02 * honest(*args)):
+    honest = kernels._weight_gradient
+    with patch.object(kernels, "_weight_gradient", lambda *args: 1.02 * honest(*args)):
         verdict, warning = passes()
     assert not verdict
     assert "not close" in warning
@@ -116,6 +133,7 @@ CHECKS = [
     support_with_one_input_frozen_and_strided,
     weight_gradient_in_runs,
     full_vocabulary,
+    hinted_loss,
     banned_and_truncated_logits,
     self_check_accepts_these_kernels_and_rejects_wrong_ones,
 ]

@@ -1,7 +1,7 @@
 import re
 from pathlib import Path
 
-from replay.logprobs import dots
+from replay.logprobs import restricted
 
 PAGE = (Path(__file__).parents[2] / "docs" / "logprobs.md").read_text()
 
@@ -14,4 +14,4 @@ def test_the_examples_run(real_tiles):
 
 def test_the_size_rule_is_stated_as_coded():
     stated = [int(cost) for cost in re.findall(r"than 1/(\d+) of", PAGE)]
-    assert stated == [dots.CPU_FORWARD_COST, dots.CPU_BACKWARD_COST, dots.GPU_COST]
+    assert stated == [restricted.CPU_FORWARD_COST, restricted.CPU_BACKWARD_COST, restricted.GPU_COST]

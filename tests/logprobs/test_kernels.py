@@ -57,14 +57,13 @@ class CompileInsteadOfLaunch:
 
 
 def test_every_kernel_compiles_for_sm_90_without_atomics(monkeypatch, tmp_path, real_tiles):
-    from replay.logprobs.kernels import support, tiles
+    from replay.logprobs import kernels as module
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     kernels = {}
-    for module in (support, tiles):
-        for name in [name for name in vars(module) if name.endswith("_kernel")]:
-            kernels[name] = CompileInsteadOfLaunch(getattr(module, name))
-            monkeypatch.setattr(module, name, kernels[name])
+    for name in [name for name in vars(module) if name.endswith("_kernel")]:
+        kernels[name] = CompileInsteadOfLaunch(getattr(module, name))
+        monkeypatch.setattr(module, name, kernels[name])
 
     case = random_case([0, 1, *[40] * 4], vocabulary=64, width=2048, dtype=torch.bfloat16, bias=False, device="meta")
     fused = scored_by_kernels(case, entropy_grad=True)

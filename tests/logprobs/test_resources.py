@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from replay.logprobs import LogitAdjustments, Truncation, dots, linear_logprobs, token_logprobs
+from replay.logprobs import LogitAdjustments, Truncation, linear_logprobs, restricted, token_logprobs
 from replay.rollouts import Sampling, Support
 from tests.logprobs.reference import assert_matches, gradients_of, outputs_of, random_case, softcap
 
@@ -22,11 +22,11 @@ class LargestTensor(TorchDispatchMode):
         return result
 
 
-def matrix_products(case):
+def matrix_products(case, **options):
     """The work of forward and backward, in products of all the hidden states with the whole head."""
     in_place = {torch.ops.aten.addmm_: lambda total, left, right, **_: 2 * left[0] * left[1] * right[1]}
     with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
-        case.score().logprobs.sum().backward()
+        case.score(**options).logprobs.sum().backward()
     return counter.get_total_flops() / (2 * len(case.hidden) * case.weight.numel())
 
 
@@ -75,7 +75,7 @@ def test_backward_reads_the_weight_again(sizes, frozen):
 
 
 def test_the_weight_gradient_is_reproducible_and_accumulates(monkeypatch):
-    monkeypatch.setattr(dots, "CPU_BACKWARD_COST", 0)
+    monkeypatch.setattr(restricted, "CPU_BACKWARD_COST", 0)
     case = random_case([9] * 50, dtype=torch.float32)
     case.score().logprobs.sum().backward()
     once = case.weight.grad.clone()
@@ -119,7 +119,7 @@ def test_inside_a_compiled_function():
 @pytest.mark.parametrize("gpu_cost", [0, 10**6])
 def test_nothing_is_read_back_from_the_device(monkeypatch, frozen, gpu_cost):
     """A meta tensor has no values, so anything that would make a GPU's host wait raises."""
-    monkeypatch.setattr(dots, "GPU_COST", gpu_cost)
+    monkeypatch.setattr(restricted, "GPU_COST", gpu_cost)
     case = random_case([3, 0, 1, 4], dtype=torch.bfloat16, device="meta")
     case.weight.requires_grad_(not frozen)
     case.bias.requires_grad_(not frozen)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from replay.logprobs import dots, linear_logprobs, token_logprobs
+from replay.logprobs import linear_logprobs, restricted, token_logprobs
 from replay.rollouts import Support
 from tests.logprobs.reference import assert_matches, random_case, softcap
 
@@ -36,8 +36,8 @@ def test_every_kind_of_row(entry, rows, transform, entropy_grad):
 @pytest.mark.parametrize("backward_cost", [0, 10**6], ids=["gathered", "tiled"])
 @pytest.mark.parametrize("dtype", [torch.float64, *DTYPES])
 def test_the_size_rule_changes_no_result(monkeypatch, forward_cost, backward_cost, dtype):
-    monkeypatch.setattr(dots, "CPU_FORWARD_COST", forward_cost)
-    monkeypatch.setattr(dots, "CPU_BACKWARD_COST", backward_cost)
+    monkeypatch.setattr(restricted, "CPU_FORWARD_COST", forward_cost)
+    monkeypatch.setattr(restricted, "CPU_BACKWARD_COST", backward_cost)
     case = random_case([1, 9, 14, 2, 1, 30] * 4, dtype=dtype, width=136)
     assert_matches(case.score(entropy_grad=True), case.expected(), case.leaves)
 
@@ -46,7 +46,7 @@ def test_the_size_rule_changes_no_result(monkeypatch, forward_cost, backward_cos
 @pytest.mark.parametrize("hidden_dtype", DTYPES)
 @pytest.mark.parametrize("weight_dtype", DTYPES)
 def test_any_pair_of_dtypes_is_scored_in_fp32_even_under_autocast(monkeypatch, sizes, hidden_dtype, weight_dtype):
-    monkeypatch.setattr(dots, "CPU_BACKWARD_COST", 0)
+    monkeypatch.setattr(restricted, "CPU_BACKWARD_COST", 0)
     case = random_case(sizes, dtype=weight_dtype)
     case.hidden = case.hidden.detach().to(hidden_dtype).requires_grad_()
     expected = case.expected()

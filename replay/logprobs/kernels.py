@@ -1,9 +1,11 @@
-"""The support path: gather, dot product, softmax and entropy in one kernel, and their gradients without atomics.
+"""Triton kernels for the softmax over a support and over a tile. Only `self_check` decides that they may be used.
 
-A pointer passed as `None` compiles its part of a kernel away. That is how the same kernels give bare logits, for a
-head whose bias or transform must come between the dot product and the softmax.
+The support's kernels fuse gather, dot product, softmax and entropy, and need no atomics for their gradients. A pointer
+passed as `None` compiles its part of a kernel away. That is how the same kernels give bare logits, for a head whose
+bias or transform must come between the dot product and the softmax.
 """
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -12,16 +14,34 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from replay.logprobs.kernels import launching_on, with_contiguous_rows
-from replay.logprobs.kernels.tiles import LOWEST, fold_block
+from replay.logprobs import tensors
 from replay.logprobs.plan import Picks
+from replay.logprobs.tiles import GradientTerms
 
+LOWEST = tl.constexpr(tensors.LOWEST)
+# A tile's row is read COLUMNS logits at a time, and its picks PICKS at a time.
+COLUMNS = tl.constexpr(1024)
+PICKS = tl.constexpr(32)
 # A block is MEMBERS rows of a matrix by FEATURES of its columns: 32 values a thread, in 16-byte loads.
 MEMBERS = tl.constexpr(8)
 FEATURES = tl.constexpr(512)
 # Most rows hold the commonest ids. Their long sums are cut into runs that separate programs add up first.
 SHORTEST_RUN = 128
 MOST_RUNS = 4096
+
+
+def fold_tile(logits: Tensor, columns: slice, picks: Picks, scale: Tensor, moments: Tensor, picked: Tensor) -> None:
+    """`tiles.fold_tile` in one read of the tile."""
+    with _launching_on(logits):
+        fold_kernel[(len(logits),)](*_tile(logits, columns, picks), scale, *moments, picked)
+
+
+def tile_gradient(logits: Tensor, columns: slice, picks: Picks, terms: GradientTerms, dtype: torch.dtype) -> Tensor:
+    """`tiles.tile_gradient` in one read of the tile."""
+    grad = logits.new_empty(logits.shape, dtype=dtype)
+    with _launching_on(logits):
+        gradient_kernel[(len(logits),)](*_tile(logits, columns, picks), *terms, grad)
+    return grad
 
 
 def member_scores(hidden: Tensor, weight: Tensor, picks: Picks, scale: Tensor) -> tuple[Tensor, Tensor]:
@@ -39,7 +59,7 @@ class _Members(torch.autograd.Function):
         logits = hidden.new_empty(picks.ids.shape, dtype=torch.float32)
         logprobs, entropy = (None, None) if scale is None else (torch.empty_like(logits), torch.empty_like(scale))
         operands = (*_matrix(hidden), *_matrix(weight), picks.rows, picks.offsets, picks.ids)
-        with launching_on(hidden):
+        with _launching_on(hidden):
             forward_kernel[(len(picks.rows),)](*operands, scale, logits, logprobs, entropy, WIDTH=hidden.shape[1])
         ctx.picks = picks
         ctx.save_for_backward(hidden, weight, scale, logprobs, entropy)
@@ -58,7 +78,7 @@ class _Members(torch.autograd.Function):
         grad_logits = grad_values if scale is None else torch.empty_like(grad_values)
         grad_hidden = hidden.new_zeros(hidden.shape) if ctx.needs_input_grad[0] else None
         operands = (*_matrix(weight), picks.rows, picks.offsets, picks.ids, scale, logprobs, entropy)
-        with launching_on(hidden):
+        with _launching_on(hidden):
             backward_kernel[(len(picks.rows),)](
                 *operands, grad_values, grad_entropy, grad_logits, grad_hidden, WIDTH=hidden.shape[1]
             )
@@ -66,9 +86,18 @@ class _Members(torch.autograd.Function):
         return grad_hidden, grad_weight, None, None
 
 
+def _launching_on(tensor: Tensor) -> AbstractContextManager[Any]:
+    """Triton launches on the current device, which need not be the one that holds the head."""
+    return torch.cuda.device(tensor.device) if tensor.is_cuda else nullcontext()
+
+
 def _matrix(matrix: Tensor) -> tuple[Tensor, int]:
-    matrix = with_contiguous_rows(matrix)
+    matrix = matrix if matrix.stride(1) == 1 else matrix.contiguous()
     return matrix, matrix.stride(0)
+
+
+def _tile(logits: Tensor, columns: slice, picks: Picks) -> tuple[Any, ...]:
+    return *_matrix(logits), columns.start, logits.shape[1], picks.offsets, picks.ids
 
 
 def _weight_gradient(hidden: Tensor, weight: Tensor, picks: Picks, grad_logits: Tensor) -> Tensor:
@@ -84,6 +113,77 @@ def _weight_gradient(hidden: Tensor, weight: Tensor, picks: Picks, grad_logits: 
         run_sums_kernel[(runs, blocks)](*terms, ids, run, run_sums, WIDTH=width)
     weight_gradient_kernel[(vocabulary,)](*terms, offsets, run, run_sums, grad_weight, WIDTH=width)
     return grad_weight
+
+
+@triton.jit
+def _fold_block(logits, scale, peak, total, weighted):
+    """A row's moments after one more block of logits, in which -inf marks padding."""
+    new_peak = tl.maximum(peak, tl.max(logits, 0))
+    drop = (peak - new_peak) * scale
+    shifted = (logits - new_peak) * scale
+    exponentials = tl.exp(shifted)
+    weighted = (weighted + drop * total) * tl.exp(drop) + tl.sum(tl.maximum(shifted, LOWEST) * exponentials, 0)
+    return new_peak, total * tl.exp(drop) + tl.sum(exponentials, 0), weighted
+
+
+@triton.jit
+def _picks_in_tile(ids, first, end, first_column, width):
+    pick = first + tl.arange(0, PICKS)
+    column = tl.load(ids + pick, pick < end, -1) - first_column
+    return pick, column, (column >= 0) & (column < width)
+
+
+@triton.jit
+def fold_kernel(logits, stride, first_column, width, offsets, ids, scales, peaks, totals, weighteds, picked):
+    row = tl.program_id(0).to(tl.int64)
+    logits += row * stride
+    scale = tl.load(scales + row)
+    peak, total, weighted = tl.load(peaks + row), tl.load(totals + row), tl.load(weighteds + row)
+    start = 0
+    while start < width:
+        column = start + tl.arange(0, COLUMNS)
+        block = tl.where(column < width, tl.load(logits + column, column < width, 0).to(tl.float32), float("-inf"))
+        peak, total, weighted = _fold_block(block, scale, peak, total, weighted)
+        start += COLUMNS
+    tl.debug_barrier()  # every thread has read the old moments
+    tl.store(peaks + row, peak)
+    tl.store(totals + row, total)
+    tl.store(weighteds + row, weighted)
+
+    first, end = tl.load(offsets + row), tl.load(offsets + row + 1)
+    while first < end:
+        pick, local, inside = _picks_in_tile(ids, first, end, first_column, width)
+        tl.store(picked + pick, tl.load(logits + local, inside, 0).to(tl.float32), inside)
+        first += PICKS
+
+
+@triton.jit
+def gradient_kernel(
+    logits, stride, first_column, width, offsets, ids, scales, peaks, log_totals, constants, slopes, of_picks, grad
+):
+    row = tl.program_id(0).to(tl.int64)
+    logits += row * stride
+    grad += row * width
+    scale, peak, log_total = tl.load(scales + row), tl.load(peaks + row), tl.load(log_totals + row)
+    constant = tl.load(constants + row)
+    start = 0
+    while start < width:
+        column = start + tl.arange(0, COLUMNS)
+        block = tl.where(column < width, tl.load(logits + column, column < width, 0).to(tl.float32), float("-inf"))
+        logprobs = (block - peak) * scale - log_total
+        probabilities = tl.exp(logprobs)
+        values = probabilities * constant
+        if slopes is not None:
+            values += probabilities * tl.maximum(logprobs, LOWEST) * tl.load(slopes + row)
+        tl.store(grad + column, values.to(grad.dtype.element_ty), column < width)
+        start += COLUMNS
+
+    tl.debug_barrier()  # the picks overwrite what other threads stored
+    first, end = tl.load(offsets + row), tl.load(offsets + row + 1)
+    while first < end:
+        pick, local, inside = _picks_in_tile(ids, first, end, first_column, width)
+        tl.store(grad + local, tl.load(of_picks + pick, inside, 0).to(grad.dtype.element_ty), inside)
+        first += PICKS
 
 
 @triton.jit
@@ -129,7 +229,7 @@ def forward_kernel(
         tl.store(logits + member, dots, live)
         if scales is not None:
             padded = tl.where(live, dots, float("-inf"))
-            peak, total, weighted = fold_block(padded, tl.load(scales + row), peak, total, weighted)
+            peak, total, weighted = _fold_block(padded, tl.load(scales + row), peak, total, weighted)
         first += MEMBERS
 
     if scales is not None:
