@@ -1,7 +1,8 @@
 """Computing in half precision: over fp32 master weights, and at a usable speed on CPUs that lack the instructions."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -14,6 +15,7 @@ _HALF_DTYPES = (torch.bfloat16, torch.float16)
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "linear", "matmul", "_grouped_mm")
 # With fewer rows than this, converting the weights costs more than the slow kernel does.
 _FEWEST_ROWS = 4
+CHECKPOINT_FUNCTIONS = ("_gradient_checkpointing_func",)
 
 
 def compute_in(model: nn.Module, dtype: torch.dtype, spared: Collection[Tensor] = ()) -> None:
@@ -21,7 +23,7 @@ def compute_in(model: nn.Module, dtype: torch.dtype, spared: Collection[Tensor] 
 
     The model then computes as the stock one loaded in `dtype` does, and its gradients accumulate in fp32. Autocast
     would miss the experts' grouped product, and would round the routers that ask for fp32. Each layer casts its
-    own parameters, so that activation checkpointing frees the copies and makes them again.
+    own parameters, so that activation checkpointing frees the copies and makes them again. Enable that first.
     """
     spared_ids = set(map(id, spared))
     layers = list(_layers(model))
@@ -36,9 +38,7 @@ def compute_in(model: nn.Module, dtype: torch.dtype, spared: Collection[Tensor] 
             if parameter is not None and parameter.dtype == torch.float32 and id(parameter) not in spared_ids
         ]
         if slots:
-            casts = _Casts(slots, dtype)
-            scope.register_forward_pre_hook(casts.show)
-            scope.register_forward_hook(casts.hide, always_call=True)
+            _Casts(slots, dtype).attach(scope)
 
 
 def _layers(module: nn.Module) -> Iterator[nn.Module]:
@@ -52,13 +52,35 @@ class _Casts:
 
     def __init__(self, slots: list[tuple[nn.Module, str]], dtype: torch.dtype) -> None:
         self._slots, self._dtype = slots, dtype
+        self._depth = 0
 
-    def show(self, *_: Any) -> None:
-        for module, name in self._slots:
+    def attach(self, scope: nn.Module) -> None:
+        scope.register_forward_pre_hook(self._show)
+        scope.register_forward_hook(self._hide, always_call=True)
+        # transformers checkpoints a layer inside its hooks, so they miss the second run.
+        for name in vars(scope).keys() & CHECKPOINT_FUNCTIONS:
+            vars(scope)[name] = partial(self._checkpointed, vars(scope)[name])
+
+    def _checkpointed(
+        self, checkpoint: Callable[..., Any], forward: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        def with_casts(*args: Any, **kwargs: Any) -> Any:
+            self._show()
+            try:
+                return forward(*args, **kwargs)
+            finally:
+                self._hide()
+
+        return checkpoint(with_casts, *args, **kwargs)
+
+    def _show(self, *_: Any) -> None:
+        self._depth += 1
+        for module, name in self._slots if self._depth == 1 else ():
             vars(module)[name] = own_parameters(module)[name].to(self._dtype)
 
-    def hide(self, *_: Any) -> None:
-        for module, name in self._slots:
+    def _hide(self, *_: Any) -> None:
+        self._depth -= 1
+        for module, name in () if self._depth else self._slots:
             vars(module).pop(name, None)
 
 

@@ -15,7 +15,7 @@ import replay
 from replay import precision, step
 from replay.scoring import head
 from tests.distributed import run_ranks
-from tests.trainers.runs import ONE_SGD_STEP, Workshop, rows, run, weights
+from tests.trainers.runs import ONE_SGD_STEP, Workshop, assert_same_weights, rows, run, weights
 from tests.trainers.test_ranks import sharded
 from trainers.learner import Learner
 
@@ -80,6 +80,12 @@ def test_every_product_of_a_bf16_step_is_in_bf16(shop, tmp_path, setting):
     assert_all_half(dtypes_of_a_step(tmp_path, *shop.recorded, *HALF, setting))
     assert {tensor.dtype for tensor in weights(tmp_path).values()} == {torch.float32}
     assert rows(tmp_path)[0]["train/grad_norm"] > 0.01
+
+
+def test_activation_checkpointing_changes_no_bit_of_a_bf16_step(shop, tmp_path):
+    for checkpointing in ("true", "false"):
+        run(tmp_path / checkpointing, *shop.recorded, *HALF, f"model.gradient_checkpointing={checkpointing}")
+    assert_same_weights(tmp_path / "true", tmp_path / "false")
 
 
 def on_two_ranks(_, folder, settings):
