@@ -1,7 +1,6 @@
 """Sources of fresh rollouts: an embedded sampler, and clients for vLLM and SGLang servers."""
 
-from replay.samplers.base import Request, Sampler, derive_seed
-from replay.samplers.build import build_sampler
+from replay.samplers.base import Request, Sampler, build_sampler, derive_seed
 from replay.samplers.config import SamplerConfig
 from replay.samplers.run_ahead import RunAhead
 

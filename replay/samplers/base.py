@@ -1,20 +1,30 @@
-"""What the training loop asks of a sampler."""
+"""The samplers' interface, and what all of them do alike.
+
+It imports torch only when a sampler is used, so that reading a config or `--help` does not wait for it.
+"""
 
 from __future__ import annotations
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
 
-from replay.errors import ReplayError
+from replay.errors import ReplayError, warn_once
+from replay.samplers.config import SamplerConfig
 
 if TYPE_CHECKING:
     from torch import nn
 
     from replay.metrics import Metrics
     from replay.rollouts import Experience, Sampling
+
+_COUNTED = ("tokens", "failed_samples", "aborted_samples", "retries")
+# So many losses with no success between them are a fault, not bad luck.
+_MOST_LOSSES_IN_A_ROW = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +50,7 @@ class Request:
 
 
 def derive_seed(*parts: int | str) -> int:
-    """A seed that depends on `parts` alone, such as (run seed, step, prompt, sample, turn).
+    """Make a seed that depends on `parts` alone, such as (run seed, step, prompt, sample, turn).
 
     With no generator state to save, a resumed run draws the same samples on any number of ranks.
     """
@@ -52,13 +62,13 @@ class Sampler(ABC):
     """Draws completions from the weights that were last pushed to it. Use it from one thread at a time."""
 
     version: int | None = None
-    """Of the weights last pushed. Samples carry it, as text, in `weight_versions`."""
+    """The version of the weights last pushed. Samples carry it, as text, in `weight_versions`."""
     context_length: int | None = None
     """Most tokens in a prompt and its completion together, if there is a limit. A prompt that fills it is dropped."""
 
     @abstractmethod
     def generate(self, requests: Sequence[Request]) -> list[Experience | None]:
-        """One result per request, in order; `None` for a sample that was lost. Runs no collective."""
+        """Draw one result per request, in order; `None` for a sample that was lost. Runs no collective."""
 
     @abstractmethod
     def push(self, policy: nn.Module, version: int) -> None:
@@ -66,13 +76,100 @@ class Sampler(ABC):
 
     @abstractmethod
     def take_metrics(self) -> Metrics:
-        """This rank's counts since the last call. Always the same keys."""
+        """Return this rank's counts since the last call, always under the same keys."""
 
     def close(self) -> None:  # noqa: B027 (a sampler that holds nothing need not override this)
-        """Release connections and files."""
+        """Release connections and files. Any thread may call this: it ends a `generate`, or a wait for a server."""
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def build_sampler(
+    config: SamplerConfig, policy: nn.Module, *, stop_token_ids: Collection[int], output_dir: Path | str | None = None
+) -> Sampler:
+    """Build the sampler that `config` describes. Call it on every rank, and push weights before sampling.
+
+    Args:
+        policy: a transformers causal LM, bare or inside PEFT, DDP, FSDP2 or `torch.compile`.
+        stop_token_ids: tokens that end a completion. The one that does stays in it.
+        output_dir: the run's folder. Weights for a server are written under it unless `server.weights_dir` is set.
+    """
+    if config.kind == "embedded":
+        from replay.samplers.embedded import EmbeddedSampler
+
+        return EmbeddedSampler(config, policy, stop_token_ids)
+    if output_dir is None:
+        raise ReplayError(f"A {config.kind} sampler sends weights through the disk. Pass output_dir.")
+    from replay.samplers.sglang import SglangSampler
+    from replay.samplers.vllm import VllmSampler
+
+    kind = VllmSampler if config.kind == "vllm" else SglangSampler
+    return kind(config, policy, stop_token_ids, Path(output_dir))
+
+
+class Lost(Exception):
+    """One sample could not be drawn, and the run can do without it."""
+
+
+class _TooLong(Lost):
+    """The prompt fills the context. Any number of these says nothing about the engine's health."""
+
+
+class EngineSampler(Sampler):
+    """What the embedded and the server samplers share: it checks requests, and counts tokens and lost samples."""
+
+    def __init__(self, config: SamplerConfig, model_config: Any, stop_token_ids: Collection[int]) -> None:
+        self._config = config
+        self._stop_token_ids = sorted(stop_token_ids)
+        self._model_config = model_config
+        self._vocabulary_size: int = model_config.get_text_config().vocab_size
+        self._counts: Counter[str] = Counter()
+        self._losses_in_a_row = 0
+
+    @abstractmethod
+    def _draw(self, requests: Sequence[Request]) -> list[Experience | Lost]: ...
+
+    def generate(self, requests: Sequence[Request]) -> list[Experience | None]:
+        if self.version is None:
+            raise ReplayError("The sampler has no weights yet. Call push(policy, version) before generate.")
+        admitted = [self._admit(request) for request in requests]
+        drawn = iter(self._draw([request for request in admitted if not isinstance(request, Lost)]))
+        return [self._account(request if isinstance(request, Lost) else next(drawn)) for request in admitted]
+
+    def take_metrics(self) -> Metrics:
+        from replay.metrics import Metrics
+
+        return sum((Metrics.sum(f"sampler/{name}", self._counts.pop(name, 0)) for name in _COUNTED), Metrics())
+
+    def _admit(self, request: Request) -> Request | Lost:
+        prompt = list(map(int, request.prompt))
+        for token in (min(prompt), max(prompt), *dict(request.sampling.logit_bias)):
+            if not 0 <= token < self._vocabulary_size:
+                raise ReplayError(
+                    f"A request holds token id {token}, but the model has {self._vocabulary_size} tokens. "
+                    "Use the model's own tokenizer."
+                )
+        room = request.max_new_tokens if self.context_length is None else self.context_length - len(prompt)
+        if room < 1:
+            return _TooLong(f"its prompt fills the context of {self.context_length} tokens")
+        sampling = request.sampling
+        if sampling.greedy:
+            # The same draw, but its logprob is the true 0, and servers that return supports accept it.
+            sampling = replace(sampling, temperature=1.0, top_k=1, top_p=1.0, min_p=0.0)
+        return replace(request, prompt=prompt, sampling=sampling, max_new_tokens=min(request.max_new_tokens, room))
+
+    def _account(self, result: Experience | Lost) -> Experience | None:
+        if not isinstance(result, Lost):
+            self._counts["tokens"] += result.completion_length
+            self._losses_in_a_row = 0
+            return result
+        self._counts["failed_samples"] += 1
+        self._losses_in_a_row += not isinstance(result, _TooLong)
+        if self._losses_in_a_row >= _MOST_LOSSES_IN_A_ROW:
+            raise ReplayError(f"The sampler lost {self._losses_in_a_row} samples in a row, the last because {result}.")
+        warn_once(f"A sample was dropped because {result}. sampler/failed_samples counts such samples.")
+        return None

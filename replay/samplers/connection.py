@@ -4,7 +4,7 @@ import asyncio
 import os
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import CancelledError
-from threading import Thread
+from threading import Lock, Thread
 from typing import Any, TypeVar
 
 import httpx
@@ -33,7 +33,7 @@ class Refused(ReplayError):
 
 
 class Connection:
-    """Requests run on an event loop of their own, so any thread, a notebook's too, can wait for them or cancel them."""
+    """Runs requests on an event loop of its own, so any thread, a notebook's too, can wait for them or cancel them."""
 
     def __init__(self, config: ServerConfig, engine: str, default_url: str, on_retry: Callable[[], None]) -> None:
         url = (config.url or default_url).rstrip("/").removesuffix("/v1")
@@ -56,14 +56,15 @@ class Connection:
         self._loop = asyncio.new_event_loop()
         self._thread = Thread(target=self._loop.run_forever, name="sampler-http", daemon=True)
         self._thread.start()
-        self._closed = False
+        self._closed, self._lock = False, Lock()
 
     def run(self, work: Coroutine[Any, Any, Result]) -> Result:
-        """Wait for `work`. An interrupt cancels it."""
-        if self._closed:
-            work.close()
-            raise ReplayError("The sampler was closed.")
-        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        """Wait for `work`. An exception from a signal handler cancels it and passes through."""
+        with self._lock:  # work that reached the loop after another thread's `close` would never end
+            if self._closed:
+                work.close()
+                raise ReplayError("The sampler was closed.")
+            future = asyncio.run_coroutine_threadsafe(work, self._loop)
         try:
             return future.result()
         except CancelledError:
@@ -98,7 +99,7 @@ class Connection:
         return result
 
     async def send(self, path: str, body: dict[str, Any] | None = None, *, expect_json: bool = True) -> Any:
-        """One attempt. Raises `Transient` or `Refused`."""
+        """Make one attempt. Raises `Transient` or `Refused`."""
         try:
             async with asyncio.timeout(self._config.timeout):
                 if body is None:
@@ -125,14 +126,15 @@ class Connection:
         )
 
     def quote(self, text: str) -> str:
-        """The server's words, fit to print. Some gateways repeat the key that they reject."""
+        """Escape and shorten the server's words, and hide the key, which some gateways repeat when they reject it."""
         return repr((text.replace(self._key, "[API key]") if self._key else text)[:400])
 
     def close(self) -> None:
         """Cancel what is in flight. The engines stop generating for a client that has gone."""
-        if self._closed:
-            return
-        self._closed = True
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
         asyncio.run_coroutine_threadsafe(self._cancel_all(), self._loop).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()

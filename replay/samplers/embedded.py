@@ -1,9 +1,11 @@
 """A sampler inside the training process."""
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import nullcontext
 from threading import Event
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,15 +15,30 @@ from replay.errors import ReplayError
 from replay.precision import emulated_half_matmuls
 from replay.rollouts import Experience, Sampling, Support, WeightSpan
 from replay.routing import RoutingRun, find_routers, record_routes
-from replay.samplers.base import Request
+from replay.samplers.base import EngineSampler, Lost, Request
 from replay.samplers.config import SamplerConfig
-from replay.samplers.decoder import Decoder
-from replay.samplers.draw import Draw, Penalties, draw
-from replay.samplers.engine import EngineSampler, Lost
-from replay.samplers.replica import Replica
+from replay.samplers.decoding import CachedBatch
+from replay.samplers.draw import Penalties, draw
+from replay.samplers.weights import Replica, stock_model
+from replay.transfer import to_device
 
 # Their cached steps go wrong after left padding, so only prompts of one length share a batch.
 _CANNOT_PAD = ("minimax",)
+
+
+class _Completion:
+    """What has been drawn for one request so far. `tokens` start with the prompt."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.tokens = list(request.prompt)
+        self.logprobs: list[float] = []
+        self.member_counts: list[int] = []
+        self.member_ids: list[Tensor] = []
+        self.member_logprobs: list[Tensor] = []
+        self.routes: Tensor | None = None
+        self.random = np.random.default_rng(request.seed)
+        self.ended = False
 
 
 class EmbeddedSampler(EngineSampler):
@@ -31,7 +48,7 @@ class EmbeddedSampler(EngineSampler):
     """
 
     def __init__(self, config: SamplerConfig, policy: nn.Module, stop_token_ids: Collection[int]) -> None:
-        super().__init__(config, policy, stop_token_ids)
+        super().__init__(config, stock_model(policy).config, stop_token_ids)
         self._replica = Replica(policy, config.embedded.precision)
         self.context_length = getattr(self._model_config.get_text_config(), "max_position_embeddings", None)
         self._records_routes = config.routes and bool(find_routers(self._replica.model))
@@ -46,125 +63,116 @@ class EmbeddedSampler(EngineSampler):
         self._closed.set()
 
     def _draw(self, requests: Sequence[Request]) -> list[Experience | Lost]:
-        replica = self._replica
+        replica, completions = self._replica, [_Completion(request) for request in requests]
         can_pad = self._model_config.model_type not in _CANNOT_PAD
-        results: dict[int, Experience | Lost] = {}
         with (
             torch.no_grad(),
             torch.autocast(replica.device.type, enabled=False),
+            emulated_half_matmuls(replica.device) if replica.dtype != torch.float32 else nullcontext(),
             record_routes(replica.model) if self._records_routes else nullcontext() as routing,
         ):
-            for batch in _batches(requests, self._config.embedded.batch_size, pad=can_pad):
-                drawn = self._draw_batch([requests[index] for index in batch], routing)
-                results.update(zip(batch, drawn, strict=True))
-        return [results[index] for index in range(len(requests))]
+            # LongRoPE takes its frequencies from the longest row, so sequences pause at the length where they change.
+            # They go on among the long ones, with their keys computed again.
+            for longest in (*_rope_switches(self._model_config.get_text_config()), math.inf):
+                fitting = [each for each in completions if not each.ended and len(each.tokens) <= longest]
+                for batch in _batches(fitting, self._config.embedded.batch_size, pad=can_pad):
+                    self._extend(batch, routing, longest)
+        return [self._experience(completion) for completion in completions]
 
-    def _draw_batch(self, requests: Sequence[Request], routing: RoutingRun | None) -> list[Experience | Lost]:
-        replica = self._replica
-        with emulated_half_matmuls(replica.device) if replica.dtype != torch.float32 else nullcontext():
-            decoder = Decoder(replica.model, [request.prompt for request in requests], routing)
-            transcript = self._decode(decoder, requests)
-        results = []
-        for row, (drawn, fed_routes) in enumerate(transcript.by_sequence()):
-            used = None if decoder.prompt_routes is None else torch.cat([decoder.prompt_routes[row], *fed_routes])
-            results.append(self._experience(requests[row], drawn, used))
-        return results
+    def _extend(self, completions: Sequence[_Completion], routing: RoutingRun | None, longest: float) -> None:
+        """Draw until each completion has ended or holds more than `longest` tokens."""
+        sampling, device = completions[0].request.sampling, self._replica.device
+        steps = max(each.request.max_new_tokens - len(each.logprobs) for each in completions) - 1
+        batch = CachedBatch(self._replica.model, [each.tokens for each in completions], routing, steps)
+        penalties = _penalties(completions, batch.logits) if sampling.reweights else None
+        rows = np.arange(len(completions))
+        # These stay on the device until the batch ends.
+        member_ids, member_logprobs, routes = [], [], []
 
-    def _decode(self, decoder: Decoder, requests: Sequence[Request]) -> "_Transcript":
-        sampling, device = requests[0].sampling, self._replica.device
-        longest = max(request.max_new_tokens for request in requests)
-        uniforms = np.stack([np.random.default_rng(request.seed).random(longest) for request in requests], axis=1)
-        limits = torch.tensor([request.max_new_tokens for request in requests], device=device)
-        stop_tokens = torch.tensor(self._stop_token_ids, dtype=torch.int64, device=device)
-        prompts = [request.prompt for request in requests]
-        penalties = Penalties(sampling, prompts, decoder.logits) if sampling.reweights else None
-        rows = torch.arange(len(requests), device=device)
-        transcript = _Transcript(len(requests))
-
-        for length, uniform in enumerate(torch.from_numpy(uniforms).to(device), start=1):
-            if self._closed.is_set():
-                raise ReplayError("The sampler was closed.")
-            logits = penalties.apply(decoder.logits, rows) if penalties else decoder.logits
-            drawn = draw(logits, sampling, uniform[rows], support=self._config.support, head=self._config.top_logprobs)
-            transcript.add_draw(rows, drawn)
+        while not self._closed.is_set():
+            running = [completions[row] for row in rows.tolist()]
+            logits = penalties.apply(batch.logits, to_device(rows, device)) if penalties else batch.logits
+            uniforms = to_device(np.array([each.random.random() for each in running]), device)
+            drawn = draw(
+                logits, sampling, uniforms, support=self._config.support, top_logprobs=self._config.top_logprobs
+            )
             if penalties:
-                penalties.observe(drawn.tokens, rows)
-            ended = torch.isin(drawn.tokens, stop_tokens) | (limits[rows] == length) | drawn.logprobs.isnan()
-            running = (~ended).nonzero()[:, 0]
-            if len(running) == 0:
+                penalties.observe(to_device(drawn.tokens, device), to_device(rows, device))
+            owners = rows.repeat(drawn.member_counts.numpy())
+            member_ids.append((owners, drawn.member_ids))
+            member_logprobs.append((owners, drawn.member_logprobs))
+            for each, token, logprob, count in zip(running, *(field.tolist() for field in drawn[:3]), strict=True):
+                each.tokens.append(token)
+                each.logprobs.append(logprob)
+                each.member_counts.append(count)
+                is_full = len(each.logprobs) == each.request.max_new_tokens
+                each.ended = is_full or token in self._stop_token_ids or math.isnan(logprob)
+            going_on = [index for index, each in enumerate(running) if not each.ended and len(each.tokens) <= longest]
+            if not going_on:
                 break
-            if len(running) < len(rows):
-                decoder.select(running)
-                rows = rows[running]
-            transcript.add_routes(rows, decoder.feed(drawn.tokens[running]))
-        return transcript
+            rows = rows[going_on]
+            if (taken := batch.feed(going_on, drawn.tokens.numpy()[going_on])) is not None:
+                routes.append((rows, taken))
+        else:
+            raise ReplayError("The sampler was closed.")
 
-    def _experience(self, request: Request, drawn: Draw, routes: Tensor | None) -> Experience | Lost:
-        if drawn.logprobs[-1].isnan():
+        ids, logprobs, fed = (_by_row(field, len(completions)) for field in (member_ids, member_logprobs, routes))
+        for row, each in enumerate(completions):
+            each.member_ids.append(ids[row])
+            each.member_logprobs.append(logprobs[row])
+            if batch.prompt_routes is not None:
+                each.routes = torch.cat([batch.prompt_routes[row], *fed[row : row + 1]])
+
+    def _experience(self, completion: _Completion) -> Experience | Lost:
+        request, support = completion.request, None
+        if math.isnan(completion.logprobs[-1]):
             return Lost("the sampler's logits were not finite")
-        if routes is not None:
-            routes[: request.routes_from] = -1
-        support = None
-        if len(drawn.member_ids):
-            replayed = request.sampling.truncates
-            support = Support(drawn.member_ids, drawn.member_counts, drawn.member_logprobs, replayed=replayed)
+        if completion.routes is not None:
+            completion.routes[: request.routes_from] = -1
+        if any(completion.member_counts):
+            ids, logprobs = torch.cat(completion.member_ids), torch.cat(completion.member_logprobs)
+            support = Support(ids, completion.member_counts, logprobs, replayed=request.sampling.truncates)
         return Experience(
-            tokens=torch.cat([torch.tensor(request.prompt), drawn.tokens]),
+            tokens=torch.tensor(completion.tokens),
             prompt_length=len(request.prompt),
-            logprobs=drawn.logprobs,
-            routed_experts=routes,
+            logprobs=torch.tensor(completion.logprobs),
+            routed_experts=completion.routes,
             support=support,
             sampling=request.sampling,
             logprob_kind="processed",
-            finish_reason="stop" if int(drawn.tokens[-1]) in self._stop_token_ids else "length",
-            weight_versions=(WeightSpan(str(self.version), 0, len(drawn.tokens)),),
+            finish_reason="stop" if completion.tokens[-1] in self._stop_token_ids else "length",
+            weight_versions=(WeightSpan(str(self.version), 0, len(completion.logprobs)),),
         )
 
 
-def _batches(requests: Sequence[Request], size: int, *, pad: bool) -> Iterator[list[int]]:
-    """Indexes of requests with equal settings and like prompt lengths, equal prompts side by side."""
-    by_settings: dict[tuple[Sampling, int], list[int]] = defaultdict(list)
-    for index, request in enumerate(requests):
-        by_settings[request.sampling, 0 if pad else len(request.prompt)].append(index)
-    for indexes in by_settings.values():
-        indexes.sort(key=lambda index: (len(requests[index].prompt), requests[index].prompt))
-        yield from (indexes[start : start + size] for start in range(0, len(indexes), size))
+def _rope_switches(config: Any) -> list[int]:
+    rope = getattr(config, "rope_parameters", None) or {}
+    kinds = [kind for kind in (rope, *rope.values()) if isinstance(kind, dict)]
+    return sorted({kind["original_max_position_embeddings"] for kind in kinds if kind.get("rope_type") == "longrope"})
 
 
-class _Transcript:
-    """Collects steps, whose rows thin out as sequences end, and regroups them by sequence on the host."""
+def _batches(completions: Sequence[_Completion], size: int, *, pad: bool) -> Iterator[list[_Completion]]:
+    """Split into batches of equal settings and like lengths, with equal prompts side by side."""
+    alike: dict[tuple[Sampling, int], list[_Completion]] = defaultdict(list)
+    for each in sorted(completions, key=lambda each: (len(each.tokens), each.tokens)):
+        alike[each.request.sampling, 0 if pad else len(each.tokens)].append(each)
+    for group in alike.values():
+        yield from (group[start : start + size] for start in range(0, len(group), size))
 
-    def __init__(self, sequences: int) -> None:
-        self._sequences = sequences
-        self._draws: list[Draw] = []
-        self._draw_rows: list[Tensor] = []
-        self._routes: list[Tensor] = []
-        self._route_rows: list[Tensor] = []
 
-    def add_draw(self, rows: Tensor, drawn: Draw) -> None:
-        self._draws.append(drawn)
-        self._draw_rows.append(rows)
+def _penalties(completions: Sequence[_Completion], logits: Tensor) -> Penalties:
+    """Start the penalties' history, which includes what was drawn before a pause."""
+    penalties = Penalties(completions[0].request.sampling, [each.request.prompt for each in completions], logits)
+    drawn = [(token, row) for row, each in enumerate(completions) for token in each.tokens[len(each.request.prompt) :]]
+    if drawn:
+        penalties.observe(*torch.tensor(drawn, device=logits.device).T)
+    return penalties
 
-    def add_routes(self, rows: Tensor, routes: Tensor | None) -> None:
-        if routes is not None:
-            self._routes.append(routes)
-            self._route_rows.append(rows)
 
-    def by_sequence(self) -> Iterator[tuple[Draw, list[Tensor]]]:
-        """Each sequence's draws, and its generated tokens' routes as a list of at most one tensor."""
-        joined = Draw(*(torch.cat(field).cpu() for field in zip(*self._draws, strict=True)))
-        rows = torch.cat(self._draw_rows).cpu()
-        member_rows = rows.repeat_interleave(joined.member_counts)
-        per_token = self._regroup(rows, joined.tokens, joined.logprobs, joined.member_counts)
-        per_member = self._regroup(member_rows, joined.member_ids, joined.member_logprobs)
-        routes = []
-        if self._routes:
-            routes = self._regroup(torch.cat(self._route_rows).cpu(), torch.cat(self._routes).cpu())
-        for row in range(self._sequences):
-            yield Draw(*(field[row] for field in (*per_token, *per_member))), [field[row] for field in routes]
-
-    def _regroup(self, rows: Tensor, *fields: Tensor) -> list[Sequence[Tensor]]:
-        order = rows.argsort(stable=True)
-        sizes = rows.bincount(minlength=self._sequences).tolist()
-        # Copies, so that a sample which is kept or saved does not hold on to its whole batch.
-        return [[part.clone() for part in field[order].split(sizes)] for field in fields]
+def _by_row(steps: Sequence[tuple[np.ndarray, Tensor]], rows: int) -> Sequence[Tensor]:
+    """Regroup each step's values, given with the row that owns each, into one host tensor per row."""
+    if not steps:
+        return ()
+    owners = torch.from_numpy(np.concatenate([owners for owners, _ in steps]))
+    values = torch.cat([values for _, values in steps]).cpu()
+    return values[owners.argsort(stable=True)].split(owners.bincount(minlength=rows).tolist())

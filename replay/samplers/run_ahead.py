@@ -5,10 +5,10 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Generic, Self, TypeVar
 
-Rollouts = TypeVar("Rollouts")
+T = TypeVar("T")
 
 
-class RunAhead(Generic[Rollouts]):
+class RunAhead(Generic[T]):
     """Hands out each step's rollouts, drawn from weights at most `max_staleness` steps old.
 
     The policy's version is the number of steps it has taken. With `max_staleness = k > 0`, weights are pushed every k
@@ -28,12 +28,12 @@ class RunAhead(Generic[Rollouts]):
 
     def __init__(
         self,
-        produce: Callable[[int], Rollouts],
+        produce: Callable[[int], T],
         push: Callable[[int], None],
         *,
         max_staleness: int,
         steps: int,
-        wait: Callable[[Callable[[], Rollouts]], Any] = operator.call,
+        wait: Callable[[Callable[[], T]], Any] = operator.call,
     ) -> None:
         self._wait = wait
         self._produce = produce
@@ -41,11 +41,11 @@ class RunAhead(Generic[Rollouts]):
         self._max_staleness = max_staleness
         self._steps = steps
         self._version: int | None = None
-        self._scheduled: dict[int, Future[Rollouts]] = {}
+        self._scheduled: dict[int, Future[T]] = {}
         self._worker = ThreadPoolExecutor(max_workers=1, thread_name_prefix="sampler")
 
-    def take(self, step: int) -> Rollouts:
-        """The rollouts for `step`, counted from 0. Every rank calls this when the policy is at version `step`."""
+    def take(self, step: int) -> T:
+        """Return the rollouts for `step`, counted from 0. Every rank calls this with the policy at version `step`."""
         if self._max_staleness == 0:
             self.sync(step)
             return self._wait(lambda: self._produce(step))

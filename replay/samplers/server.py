@@ -7,17 +7,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
-import torch.distributed as dist
 from torch import nn
 
+from replay.distributed import on_main_rank
 from replay.errors import ReplayError
 from replay.rollouts import Experience, Sampling, WeightSpan
 from replay.routing import find_routers
-from replay.samplers.base import Request
+from replay.samplers.base import EngineSampler, Lost, Request
 from replay.samplers.config import SamplerConfig
 from replay.samplers.connection import Connection, Transient
-from replay.samplers.engine import EngineSampler, Lost
-from replay.samplers.staging import Staging
+from replay.samplers.weights import Staging, stock_model
 
 
 class Aborted(Transient):
@@ -25,7 +24,7 @@ class Aborted(Transient):
 
 
 class ServerSampler(EngineSampler):
-    """Token ids in, token ids out, one request per sample. Every rank samples; rank 0 alone controls the server."""
+    """Sends one request of token ids per sample. Every rank samples; rank 0 alone controls the server."""
 
     engine: ClassVar[str]
     default_url: ClassVar[str]
@@ -35,10 +34,9 @@ class ServerSampler(EngineSampler):
     def __init__(
         self, config: SamplerConfig, policy: nn.Module, stop_token_ids: Collection[int], output_dir: Path
     ) -> None:
-        super().__init__(config, policy, stop_token_ids)
+        super().__init__(config, stock_model(policy).config, stop_token_ids)
         self._wants_routes = config.routes and bool(find_routers(policy))
-        self._leads = not dist.is_initialized() or dist.get_rank() == 0
-        self._staging = Staging(config.server, output_dir)
+        self._staging = Staging(policy, config.server, output_dir)
         self._server = Connection(config.server, self.engine, self.default_url, lambda: self._counts.update(retries=1))
         try:
             self._inspect_server()
@@ -48,43 +46,34 @@ class ServerSampler(EngineSampler):
 
     @abstractmethod
     def _inspect_server(self) -> None:
-        """Learn its context length, and name a flag that it lacks before any weights are written."""
+        """Read the server's context length, and name any flag that it lacks, before weights are written."""
 
     @abstractmethod
     def _payload(self, request: Request) -> dict[str, Any]:
-        """The body to send. Raises if this server cannot sample and record as asked."""
+        """Build the body to send. Raises if this server cannot sample and record as asked."""
 
     @abstractmethod
     def _decode(self, request: Request, payload: dict[str, Any], reply: Any) -> Experience:
-        """Raises `Aborted` for a sample that was cut short."""
+        """Read the reply. Raises `Aborted` for a sample that was cut short."""
 
     @abstractmethod
     def _load(self, folder: Path, label: str) -> None:
         """Pause, load, label, clear the prefix cache, resume.
 
-        A failure leaves the server paused, since its weights may be half loaded. The next run resumes it.
+        A failure or an interrupt leaves the server paused, as its weights may be half loaded. The next run resumes it.
         """
 
     def push(self, policy: nn.Module, version: int) -> None:
         self.version = None
-        weights = self._staging.gather(policy, keep=self._leads)
-        if dist.is_initialized():
-            dist.barrier()  # pausing would abort the samples of a rank that is still drawing
-        failure = None
-        if self._leads:
-            try:
-                folder = self._staging.write(policy, weights, version)
-                self._load(folder, str(version))
-                self._staging.keep_only(folder)
-            except Exception as error:
-                failure = error
-        _raise_on_every_rank(failure)
+        # This also waits for every rank: pausing would abort the samples of one that is still drawing.
+        folder = self._staging.write(policy, version)
+        on_main_rank(lambda: self._load(folder, str(version)))
+        self._staging.keep_only(folder)
         self.version = version
 
     def close(self) -> None:
         self._server.close()
-        if self._leads:
-            self._staging.keep_only(None)
+        self._staging.keep_only(None)
 
     def _draw(self, requests: Sequence[Request]) -> list[Experience | Lost]:
         payloads = [self._payload(request) for request in requests]
@@ -149,7 +138,7 @@ class ServerSampler(EngineSampler):
         return True
 
     def _sampling_fields(self, sampling: Sampling) -> dict[str, Any]:
-        """Neutral values too: an engine may fill an omitted one from the checkpoint's generation config."""
+        """Spell out every setting: an engine may fill an omitted one from the checkpoint's generation config."""
         return {
             "temperature": sampling.temperature,
             "top_k": sampling.top_k or -1,
@@ -176,7 +165,7 @@ class ServerSampler(EngineSampler):
         )
 
     def _field(self, reply: Any, *path: str | int) -> Any:
-        """A part of a reply that this engine always sends."""
+        """Read a part of a reply that this engine always sends."""
         try:
             for step in path:
                 reply = reply[step]
@@ -186,14 +175,3 @@ class ServerSampler(EngineSampler):
                 f"Check that sampler.server.url leads to a recent {self.engine} server."
             ) from None
         return reply
-
-
-def _raise_on_every_rank(failure: Exception | None) -> None:
-    """Rank 0's outcome becomes everyone's. The others would otherwise wait in their next collective for ever."""
-    message = [None if failure is None else str(failure)]
-    if dist.is_initialized():
-        dist.broadcast_object_list(message, src=0)
-    if failure is not None:
-        raise failure
-    if message[0] is not None:
-        raise ReplayError(message[0])

@@ -18,7 +18,7 @@ class SglangSampler(ServerSampler):
     def _inspect_server(self) -> None:
         info = self._server.call("/server_info")
         self.context_length = self._field(info, "max_req_input_len")
-        self._largest_mask: int | None = info.get("sampling_mask_max_tokens")
+        self._largest_support: int | None = info.get("sampling_mask_max_tokens")
         if self._wants_routes and not info.get("enable_return_routed_experts"):
             raise self._lacks_routes()
 
@@ -33,16 +33,16 @@ class SglangSampler(ServerSampler):
         if self._wants_routes:
             payload |= {"return_routed_experts": True, "routed_experts_start_len": request.routes_from}
         if self._wants_support(sampling):
-            self._check_mask_fits(sampling.top_k)
+            self._check_support_fits(sampling.top_k)
             payload |= {"return_sampling_mask": True, "sampling_logprobs_mode": "support"}
         if not sampling.truncates:
             payload["top_logprobs_num"] = self._config.top_logprobs
         return payload
 
-    def _check_mask_fits(self, top_k: int | None) -> None:
-        if top_k and self._largest_mask and top_k > self._largest_mask:
+    def _check_support_fits(self, top_k: int | None) -> None:
+        if top_k and self._largest_support and top_k > self._largest_support:
             raise ReplayError(
-                f"top_k is {top_k}, but {self._server.name} records at most {self._largest_mask} tokens of a support. "
+                f"top_k is {top_k}, but {self._server.name} records supports of at most {self._largest_support}. "
                 "Lower top_k, or raise the server's --sampling-mask-max-tokens."
             )
 

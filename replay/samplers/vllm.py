@@ -29,12 +29,12 @@ class VllmSampler(ServerSampler):
         choice = self._probe()
         if self._wants_routes and not choice.get("routed_experts"):
             raise self._lacks_routes()
-        self._returns_masks = choice.get("sampling_mask") is not None
+        self._returns_supports = choice.get("sampling_mask") is not None
         candidates = self._field(choice, "logprobs", "content", 0, "top_logprobs")
-        self._logprobs_are_processed = self._returns_masks or self._are_processed(candidates)
+        self._logprobs_are_processed = self._returns_supports or self._are_processed(candidates)
 
     def _probe(self) -> Any:
-        """No endpoint reports the server's flags, but one token drawn with top_k = 1 shows all that matter."""
+        """Draw one token with top_k = 1. No endpoint reports the server's flags, but this shows all that matter."""
         candidates = max(self._config.top_logprobs, _PROBED_CANDIDATES)
         settings = {**self._sampling_fields(Sampling(top_k=1)), "max_tokens": 1, "logprobs": candidates}
         probe = {"token_ids": [0, 0], "sampling_params": settings}
@@ -54,7 +54,7 @@ class VllmSampler(ServerSampler):
             raise ReplayError(f"{self._server.name} does not serve {path}. Start it with {setting}.") from None
 
     def _are_processed(self, candidates: list[dict[str, Any]]) -> bool:
-        """After top-k, the best token and its ties hold all the mass, and the others are reported as cut."""
+        """Whether the logprobs are from after top-k: the best token and its ties then hold all the mass."""
         values = list({entry["token_id"]: entry["logprob"] for entry in candidates}.values())
         left = [value for value in values if value > LOGPROB_SENTINEL]
         truncated = len(left) < len(values)
@@ -78,12 +78,12 @@ class VllmSampler(ServerSampler):
 
     def _check_settings(self, sampling: Sampling) -> None:
         name = self._server.name
-        if self._wants_support(sampling) and not self._returns_masks:
+        if self._wants_support(sampling) and not self._returns_supports:
             raise ReplayError(
                 f"{name} returns no sampling masks. Start it with --return-sampling-mask --logprobs-mode "
                 "processed_logprobs, or set sampler.support=false."
             )
-        if self._returns_masks and sampling.top_k is None:  # it would answer 500 with no message
+        if self._returns_supports and sampling.top_k is None:  # it would answer 500 with no message
             raise ReplayError(
                 f"{name} runs with --return-sampling-mask, so it needs a top_k. Set one or drop the flag."
             )

@@ -1,108 +1,200 @@
-"""Read a policy's weights as the stock model would hold them, whatever wraps, adapts or shards it."""
+"""Carry a policy's weights to a sampler, whatever wraps, adapts or shards them: to a copy in memory, or to the disk."""
 
 import copy
-import sys
-from collections.abc import Iterator
+import hashlib
+import re
+import shutil
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
-from torch.nn.parallel import DistributedDataParallel
 
+from replay.distributed import on_main_rank, rank
 from replay.errors import ReplayError
+from replay.models.internals import children, copy_checkpoint_layout, from_config, own_parameters, own_state
+from replay.models.loading import fp32_names
+from replay.models.saving import writing_weights
+from replay.models.wrappers import has_adapters, input_device, is_peft_model, own_class, unwrap
+from replay.samplers.config import Precision, ServerConfig
 
 _ROUNDED_AT_ONCE = 2**24
+# Weights that share a scale under int4, as in most GPTQ and AWQ checkpoints.
+_INT4_GROUP = 128
+# Quantised checkpoints leave these in half precision.
+_NEVER_QUANTISED = re.compile(r"embed|lm_head|norm|conv|router|bias$|(^|\.)(gate|shared_expert_gate|wte|wpe)\.")
 
 
-def base_model(policy: nn.Module) -> Any:
-    """The transformers model inside `policy`. Adapters stay in its layers."""
-    model = _unwrap(policy)
+class Replica:
+    """The embedded sampler's copy of the policy: a stock model on the same device, whole on every rank."""
+
+    def __init__(self, policy: nn.Module, precision: Precision) -> None:
+        self.device = input_device(stock_model(policy))
+        self.dtype = torch.float32 if precision == "fp32" else torch.bfloat16
+        self.model = _empty_copy(policy, self.dtype, self.device)
+        self._precision = precision
+        self._in_fp32 = fp32_names(policy)
+        for name, tensor in self.model.state_dict(keep_vars=True).items():
+            if name in self._in_fp32:
+                tensor.data = tensor.data.float()
+
+    @torch.no_grad()
+    def load(self, policy: nn.Module) -> None:
+        """Copy the policy's weights in. A collective if the policy is sharded."""
+        targets = self.model.state_dict(keep_vars=True)
+        written = set()
+        for name, weight in merged_weights(policy, self.dtype, self._in_fp32):
+            target = targets.pop(name, None)
+            if target is None or target.shape != weight.shape:
+                raise ReplayError(
+                    f"The policy's {name} {tuple(weight.shape)} has no match in the model that its config describes. "
+                    "Push the model that the sampler was built from, with a config that is up to date."
+                )
+            weight = self._quantised(name, weight).to(target)
+            if id(target) not in written:
+                target.copy_(weight)
+                written.add(id(target))
+            elif not torch.equal(target, weight):  # an adapter on the head or the embedding alone has untied them
+                owner, _, attribute = name.rpartition(".")
+                setattr(self.model.get_submodule(owner), attribute, nn.Parameter(weight.clone(), requires_grad=False))
+        if targets:
+            raise ReplayError(f"The policy lacks {next(iter(targets))}. Push the model the sampler was built from.")
+
+    def _quantised(self, name: str, weight: Tensor) -> Tensor:
+        if not _may_narrow(name, weight, self._in_fp32) or _NEVER_QUANTISED.search(name):
+            return weight
+        if self._precision == "int8":
+            return quantise(weight, bits=8, group=weight.shape[-1])
+        if self._precision == "int4":
+            return quantise(weight, bits=4, group=_INT4_GROUP)
+        return weight
+
+
+class Staging:
+    """One run's checkpoints for a server to load: the version that it has and, during a push, the next."""
+
+    def __init__(self, policy: nn.Module, config: ServerConfig, output_dir: Path) -> None:
+        run = output_dir.resolve()
+        self._dtype: torch.dtype = getattr(torch, config.weights_dtype)
+        self._in_fp32 = fp32_names(policy)
+        self._leads = rank() == 0
+        self._root = run / "sampler_weights"
+        if config.weights_dir is not None:
+            # Runs may share weights_dir. A resumed run finds its folder again and clears what a crash left there.
+            name = f"{run.name}-{hashlib.sha256(bytes(run)).hexdigest()[:12]}"
+            self._root = config.weights_dir.expanduser().resolve() / name
+
+    def write(self, policy: nn.Module, version: int) -> Path:
+        """Gather the weights and save them on rank 0. Every rank calls this, and a failure raises on all."""
+        weights = {
+            name: weight.to("cpu", self._dtype if _may_narrow(name, weight, self._in_fp32) else weight.dtype)
+            for name, weight in merged_weights(policy, self._dtype, self._in_fp32)
+            if self._leads
+        }
+        folder = self._root / f"version-{version}"
+        on_main_rank(lambda: self._save(policy, weights, folder))
+        return folder
+
+    def keep_only(self, folder: Path | None) -> None:
+        """Delete every other version, and with None the run's folder of weights too."""
+        if not self._leads:
+            return
+        for old in self._root.glob("version-*"):
+            if old != folder:
+                shutil.rmtree(old, ignore_errors=True)
+        with suppress(OSError):  # it is not empty, or not there
+            self._root.rmdir()
+
+    def _save(self, policy: nn.Module, weights: dict[str, Tensor], folder: Path) -> None:
+        """Save in the layout of the original checkpoint, which is the one that engines read."""
+        skeleton = _empty_copy(policy, self._dtype, torch.device("meta"))
+        copy_checkpoint_layout(stock_model(policy), skeleton)
+        _share_tied(weights, skeleton)
+        shutil.rmtree(folder, ignore_errors=True)
+        with writing_weights(folder, "Free some space, or set sampler.server.weights_dir."):
+            _save_quietly(skeleton, weights, folder)
+
+
+def stock_model(policy: nn.Module) -> Any:
+    """Find the transformers model inside `policy`, and refuse one that a sampler cannot copy."""
+    model, adapted = unwrap(policy), unwrap(policy, keep_peft=True)
     if not hasattr(model, "save_pretrained") or model.get_output_embeddings() is None:
         raise ReplayError(f"A sampler needs a transformers causal LM, but got a {type(model).__name__}.")
     if getattr(model, "hf_quantizer", None) is not None:
         raise ReplayError("A quantised policy cannot be copied to a sampler. Load the policy in bf16 or fp32.")
+    if is_peft_model(adapted) and adapted.active_peft_config.is_prompt_learning:
+        raise ReplayError("Learnt prompts cannot be merged into a sampler's weights. Use LoRA.")
     return model
 
 
-def empty_copy(policy: nn.Module, dtype: torch.dtype, device: torch.device | str) -> Any:
-    """A stock model of the policy's architecture, with weights that are not initialised."""
+def merged_weights(
+    policy: nn.Module, dtype: torch.dtype = torch.float32, in_fp32: Collection[str] = ()
+) -> Iterator[tuple[str, Tensor]]:
+    """Yield the stock model's state dict, one whole tensor at a time, with adapters merged into copies.
+
+    Merged matrices are rounded to values that `dtype` holds exactly, except those named by `in_fp32`. The policy is
+    left as it was. If it is sharded, every rank must run the iterator to its end.
+    """
+
+    def walk(module: Any, prefix: str) -> Iterator[tuple[str, Tensor]]:
+        module = unwrap(module)
+        if merges := has_adapters(module):
+            module = _gathered_copy(module)
+        while has_adapters(module):  # adapters on fused experts nest
+            module.merge()  # by PEFT's own rule for each kind of adapter
+            module = module.base_layer
+        for name, tensor in own_state(module):
+            rounds = merges and isinstance(tensor, nn.Parameter) and _may_narrow(prefix + name, tensor, in_fp32)
+            yield prefix + name, _rounded_without_bias(_whole(tensor), dtype) if rounds else _whole(tensor)
+        for name, child in children(module).items():
+            if child is not None:
+                yield from walk(child, f"{prefix}{name}.")
+
+    for module in policy.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()  # after a forward pass with no backward, it may still expose its low-precision copies
+    return walk(policy, "")
+
+
+def quantise(weight: Tensor, *, bits: int, group: int) -> Tensor:
+    """Round to the nearest signed `bits`-bit integer times a scale. Each `group` values of a row share one scale."""
+    width = weight.shape[-1]
+    group = min(group, width)
+    groups = F.pad(weight.float(), (0, -width % group)).unflatten(-1, (-1, group))
+    scale = groups.abs().amax(-1, keepdim=True).clamp(min=torch.finfo().tiny) / (2 ** (bits - 1) - 1)
+    return (groups / scale).round_().mul_(scale).flatten(-2)[..., :width]
+
+
+def _may_narrow(name: str, weight: Tensor, in_fp32: Collection[str]) -> bool:
+    """Whether a tensor may lose precision on its way. Vectors are small, and engines keep some of them in fp32."""
+    return weight.is_floating_point() and weight.ndim > 1 and name not in in_fp32
+
+
+def _empty_copy(policy: nn.Module, dtype: torch.dtype, device: torch.device) -> Any:
+    """Build a stock model of the policy's architecture, with weights that are not initialised."""
     from transformers.initialization import no_init_weights
 
-    model = base_model(policy)
-    architecture: Any = next(kind for kind in type(model).__mro__ if not issubclass(kind, FSDPModule))
+    model = stock_model(policy)
     # Some layers draw numbers even so, and the trainer's random state must not depend on its sampler.
-    devices = [device] if torch.device(device).type == "cuda" else []
-    with torch.device(device), no_init_weights(), torch.random.fork_rng(devices=devices):
-        empty = architecture._from_config(copy.deepcopy(model.config), dtype=dtype)
+    with device, no_init_weights(), torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        empty = from_config(own_class(model), copy.deepcopy(model.config), dtype)
     empty.tie_weights()
     return empty.eval().requires_grad_(False)
 
 
-def merged_weights(policy: nn.Module, dtype: torch.dtype = torch.float32) -> Iterator[tuple[str, Tensor]]:
-    """The stock model's state dict, one whole tensor at a time, with adapters merged into copies.
-
-    `dtype` is the one that the caller will cast them to. Merged matrices hold values that it represents exactly.
-    The policy is left as it was. If it is sharded, every rank must run the iterator to its end.
-    """
-    for module in policy.modules():
-        if isinstance(module, FSDPModule):
-            module.reshard()  # after a forward pass with no backward, it may still expose its low-precision copies
-    return _walk(policy, "", dtype)
-
-
-def _walk(module: nn.Module, prefix: str, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-    module = _unwrap(module)
-    if _is_peft(module, "tuners.tuners_utils", "BaseTunerLayer"):
-        module = _merged(module, dtype)
-    for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-        if tensor is not None and name not in module._non_persistent_buffers_set:
-            yield prefix + name, _whole(tensor)
-    for name, child in module._modules.items():
-        if child is not None:
-            yield from _walk(child, f"{prefix}{name}.", dtype)
-
-
-def _unwrap(module: Any) -> Any:
-    if isinstance(module, DistributedDataParallel):
-        return _unwrap(module.module)
-    for name in ("_orig_mod", "_checkpoint_wrapped_module"):  # torch.compile, activation checkpointing
-        if name in module._modules:
-            return _unwrap(module._modules[name])
-    if _is_peft(module, "peft_model", "PeftModel"):
-        if module.active_peft_config.is_prompt_learning:
-            raise ReplayError("Learnt prompts cannot be merged into a sampler's weights. Use LoRA.")
-        return _unwrap(module.get_base_model())
-    if _is_peft(module, "utils.other", "ModulesToSaveWrapper"):
-        trained = [name for name in module.active_adapters if name in module.modules_to_save]
-        return _unwrap(module.modules_to_save[trained[0]] if trained else module.original_module)
-    return module
-
-
-def _is_peft(module: nn.Module, home: str, name: str) -> bool:
-    # Importing PEFT takes seconds, and no module can be one of its own before that.
-    return f"peft.{home}" in sys.modules and isinstance(module, getattr(sys.modules[f"peft.{home}"], name))
-
-
-def _merged(layer: nn.Module, dtype: torch.dtype) -> nn.Module:
-    """The base layer with its adapters folded in, by PEFT's own rule for each kind of adapter."""
-    merged = _gathered_copy(layer)
-    while _is_peft(merged, "tuners.tuners_utils", "BaseTunerLayer"):  # adapters on fused experts nest
-        merged.merge()
-        merged = merged.base_layer
-    for matrix in merged.parameters():
-        if matrix.ndim > 1 and dtype != torch.float32:
-            matrix.data = _rounded_without_bias(matrix.data, dtype)
-    return merged
-
-
 def _rounded_without_bias(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """Stochastic rounding, in place if it can be. The draws are the same on every rank and at every push.
+    """Round stochastically, in place where possible. The draws are the same on every rank and at every push.
 
     An adapter moves most weights by less than half a bf16 step. Rounding to nearest would leave those as they were,
     although such small moves add up to a large change in the logprobs.
     """
+    if dtype == torch.float32:
+        return values
     values, generator = values.contiguous(), torch.Generator(values.device).manual_seed(0)
     for part in values.view(-1).split(_ROUNDED_AT_ONCE):
         nearest = part.to(dtype)
@@ -114,20 +206,47 @@ def _rounded_without_bias(values: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _gathered_copy(module: Any) -> Any:
-    """A copy with whole fp32 parameters of its own. `deepcopy` would follow hooks, and FSDP2 refuses it."""
+    """Copy a module, with whole fp32 parameters of its own. `deepcopy` would follow hooks, and FSDP2 refuses it."""
     clone = object.__new__(type(module))
     vars(clone).update(
         {name: copy.copy(value) if isinstance(value, list | dict) else value for name, value in vars(module).items()}
     )
-    for name, parameter in module._parameters.items():
+    for name, parameter in own_parameters(module).items():
         if parameter is not None:
-            clone._parameters[name] = nn.Parameter(_whole(parameter).to(torch.float32, copy=True), requires_grad=False)
-    for name, child in module._modules.items():
+            own_parameters(clone)[name] = nn.Parameter(_whole(parameter).to(torch.float32, copy=True), False)
+    for name, child in children(module).items():
         if child is not None:
-            clone._modules[name] = _gathered_copy(child)
+            children(clone)[name] = _gathered_copy(child)
     return clone
 
 
 def _whole(tensor: Tensor) -> Tensor:
     tensor = tensor.detach()
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def _share_tied(weights: dict[str, Tensor], skeleton: nn.Module) -> None:
+    first_names: dict[int, str] = {}
+    for name, parameter in skeleton.named_parameters(remove_duplicate=False):
+        first = first_names.setdefault(id(parameter), name)
+        if first == name:
+            continue
+        if not torch.equal(weights[name], weights[first]):
+            raise ReplayError(
+                f"The server holds {first} and {name} as one matrix, but training has made them differ. "
+                "Leave the head and the embedding out of the LoRA targets, or use sampler.kind=embedded."
+            )
+        weights[name] = weights[first]
+
+
+def _save_quietly(skeleton: nn.Module, weights: dict[str, Tensor], folder: Path) -> None:
+    """Save without drawing a progress bar at every push."""
+    from transformers.utils import logging
+
+    was_shown = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        skeleton.save_pretrained(folder, state_dict=weights)  # type: ignore[operator]
+    finally:
+        if was_shown:
+            logging.enable_progress_bar()

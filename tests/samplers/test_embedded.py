@@ -2,13 +2,16 @@ from dataclasses import replace
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import replay
 from replay import ReplayError, Sampling
 from replay.errors import ReplayWarning
 from replay.routing import record_routes
-from replay.samplers import Request, SamplerConfig, build_sampler, derive_seed
-from replay.samplers.replica import Replica, quantise
+from replay.samplers import Request, SamplerConfig, build_sampler, decoding, derive_seed
+from replay.samplers.weights import Replica, quantise
 from tests.models import MOE_CONFIGS, tiny_model
 from tests.samplers.reference import (
     PROMPTS,
@@ -23,7 +26,7 @@ from tests.samplers.reference import (
 
 # So many that sequences end at different steps.
 STOP_TOKENS = range(0, 128, 5)
-QUICK_FAMILIES = ["qwen3_moe", "granitemoe", "deepseek_v3", "gpt_oss", "qwen3_next", "llama", "gemma2"]
+QUICK_FAMILIES = ["qwen3_moe", "granitemoe", "deepseek_v3", "gpt_oss", "qwen3_next", "llama", "gemma2", "mamba"]
 UNREPLAYABLE = ["doge", "inkling2_loop_text"]
 OTHER_FAMILIES = [family for family in MOE_CONFIGS if family not in QUICK_FAMILIES + UNREPLAYABLE]
 
@@ -46,13 +49,128 @@ def test_cached_padded_decoding_records_what_a_plain_pass_computes(family):
     model = tiny_model(family, **({"index_topk": 64} if "index_topk" in MOE_CONFIGS.get(family, {}) else {}))
     experiences = embedded(model).generate(requests(prompts=PROMPTS * 2, max_new_tokens=6))
     assert gap(model, experiences) < 1e-4
+    if family in MOE_CONFIGS:
+        assert_routes_are_a_plain_passes(model, experiences)
+    else:
+        assert all(experience.routed_experts is None for experience in experiences)
+
+
+class Tape(TorchDispatchMode):
+    """A CUDA graph's twin. It repeats the recorded operations on the same memory, and runs no Python of the model's."""
+
+    def __init__(self):
+        super().__init__()
+        self.operations, self.waited, self.replays = [], False, 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        self.waited |= func.overloadpacket.__name__ in ("_local_scalar_dense", "nonzero", "equal")
+        if isinstance(result, torch.Tensor | tuple) and not func.is_view and torch.Tag.inplace_view not in func.tags:
+            self.operations.append((func, args, kwargs or {}, result))
+        return result
+
+    def replay(self):
+        self.replays += 1
+        for func, args, kwargs, result in self.operations:
+            for kept, new in zip(tree_leaves(result), tree_leaves(func(*args, **kwargs)), strict=True):
+                kept.copy_(new)
+        return self.outputs
+
+
+@pytest.fixture
+def tapes(monkeypatch):
+    made = []
+
+    def captured(step, device):
+        with Tape() as tape:
+            tape.outputs = step()
+        made.append(tape)
+        return None if tape.waited else tape.replay
+
+    monkeypatch.setattr(decoding, "may_capture", lambda device: True)
+    monkeypatch.setattr(decoding, "captured", captured)
+    monkeypatch.setattr(decoding, "_GRAPHED_STEPS", 16)
+    return made
+
+
+def of_varied_length(sampling=TRUNCATED, lengths=(50, 3, 21, 36, 1, 18, 44, 9)):
+    asked = requests(sampling, prompts=PROMPTS * 2)
+    return [replace(request, max_new_tokens=length) for request, length in zip(asked, lengths, strict=True)]
+
+
+def assert_routes_are_a_plain_passes(model, experiences):
     for experience in experiences:
-        if family not in MOE_CONFIGS:
-            assert experience.routed_experts is None
-            continue
         with torch.no_grad(), record_routes(model) as run:
             model(experience.tokens[None, :-1])
         assert torch.equal(experience.routed_experts.sort().values, run.routes[0].sort().values.short())
+
+
+def test_the_cache_stays_right_while_it_grows_and_rows_leave(model):
+    experiences = embedded(model, stop=()).generate(of_varied_length())
+    assert gap(model, experiences) < 1e-4
+    assert_routes_are_a_plain_passes(model, experiences)
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "qwen3_moe"])
+def test_steps_that_are_recorded_once_and_replayed_compute_what_a_plain_pass_does(family, tapes):
+    model = tiny_model(family)
+    experiences = embedded(model, stop=()).generate(of_varied_length())
+    assert [tape.replays for tape in tapes] == [25, 16]
+    assert gap(model, experiences) < 1e-4
+    assert_routes_are_a_plain_passes(model, experiences)
+
+
+def test_a_step_that_waits_for_the_device_runs_without_a_graph(tapes):
+    model = tiny_model("llama", rope_parameters={"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0})
+    experiences = embedded(model, stop=()).generate(of_varied_length())
+    assert [(tape.waited, tape.replays) for tape in tapes] == [(True, 0)]
+    assert gap(model, experiences) < 1e-4
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.parametrize("family", ["llama", "granitemoe"])
+def test_cuda_graphs_compute_what_a_plain_pass_does(family, monkeypatch):
+    graphs, capture = [], decoding.captured
+    monkeypatch.setattr(decoding, "captured", lambda *arguments: graphs.append(capture(*arguments)) or graphs[-1])
+    model = tiny_model(family, dtype=torch.bfloat16).cuda()
+    experiences = embedded(model, "bf16", stop=()).generate(of_varied_length(lengths=range(25, 201, 25)))
+    with torch.no_grad():
+        batch = replay.collate(experiences)
+        differences = (replay.score(model, batch).logprobs.cpu() - batch.sampler_logprobs)[batch.mask]
+    assert differences.abs().mean() < 0.03
+    if family == "llama" or torch.cuda.get_device_capability()[0] == 9:  # elsewhere grouped_mm may wait for the device
+        assert len(graphs) == 2
+        assert None not in graphs
+
+
+def test_finished_rows_do_not_run_past_a_table_of_positions():
+    model = tiny_model("gpt2", max_position_embeddings=12)
+    experiences = embedded(model, stop=()).generate(requests(prompts=[[4] * 10] + [[5]] * 9, max_new_tokens=99))
+    assert {len(experience.tokens) for experience in experiences} == {12}
+    assert gap(model, experiences) < 1e-4
+
+
+@pytest.mark.parametrize("sampling", [Sampling(), Sampling(frequency_penalty=0.5)])
+def test_under_longrope_each_token_is_drawn_as_its_own_prefix_alone_would_draw_it(sampling):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [8.0] * 8}
+    model = tiny_model("phi3", rope_parameters=rope, original_max_position_embeddings=8)
+    asked = requests(sampling, prompts=[[5], [5, 6, 7], [9] * 8, [7] * 20], max_new_tokens=8)
+    for experience in embedded(model, stop=()).generate(asked):
+        for index, logprob in enumerate(experience.logprobs):
+            end = experience.prompt_length + index
+            with torch.no_grad():
+                logits = model(experience.tokens[None, :end]).logits[0, -1]
+            logits -= sampling.frequency_penalty * completion(experience)[:index].bincount(minlength=128)
+            assert abs(logits.log_softmax(0)[experience.tokens[end]] - logprob) < 1e-4
+
+
+def test_ties_at_top_k_give_the_support_that_the_trainer_rebuilds():
+    model = tiny_model()
+    model.lm_head.weight.data = model.lm_head.weight.data[:32].repeat(4, 1)
+    batch = replay.collate(embedded(model, support=False).generate(requests(Sampling(top_k=6))))
+    scores = replay.score(model, batch, rebuild_support=True)
+    assert (scores.logprobs - batch.sampler_logprobs)[batch.mask].abs().max() < 1e-4
 
 
 def test_samples_end_at_their_first_stop_token_or_their_own_limit(model):
@@ -86,7 +204,7 @@ def test_derived_seeds_are_stable_and_tell_their_parts_apart():
     assert len({derive_seed(1, 23), derive_seed(12, 3), derive_seed(1, 2, 3), derive_seed("1", 23)}) == 4
 
 
-def test_a_head_is_the_likeliest_tokens_and_restricts_nothing(model):
+def test_top_logprobs_are_the_likeliest_tokens_and_restrict_nothing(model):
     for experience in embedded(model, top_logprobs=3).generate(requests(Sampling(0.7))):
         expected = (plain_logits(model, experience) / 0.7).log_softmax(-1).topk(3)
         assert not experience.support.replayed
@@ -171,6 +289,27 @@ def test_quantising_spares_what_quantised_checkpoints_spare():
     changed = [name for name, w in replica.model.state_dict().items() if not torch.equal(w, original[name].to(w))]
     assert changed == [name for name in original if "_proj" in name]
     assert {w.dtype for name, w in replica.model.state_dict().items() if "correction_bias" in name} == {torch.float32}
+
+
+@pytest.mark.parametrize("precision", ["bf16", "int8", "int4"])
+@pytest.mark.parametrize("family", ["minimax_m2", "ernie4_5_moe", "laguna"])
+def test_routing_biases_reach_the_copy_exactly(family, precision):
+    policy = tiny_model(family)
+    biases = {name: bias.add_(16) for name, bias in policy.state_dict().items() if "correction_bias" in name}
+    replica = Replica(policy, precision)
+    replica.load(policy)
+    assert biases
+    torch.testing.assert_close({name: replica.model.state_dict()[name] for name in biases}, biases, atol=0, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore:Unsupported layer type")
+def test_an_adapter_on_a_router_that_is_kept_in_fp32_is_merged_without_rounding():
+    lora = LoraConfig(r=2, target_modules=[], target_parameters=["mlp.gate.weight"])
+    policy = perturb(get_peft_model(tiny_model("ernie4_5_moe"), lora))
+    replica = Replica(policy, "int4")
+    replica.load(policy)
+    expected = policy.merge_and_unload().model.layers[1].mlp.gate.weight
+    assert torch.equal(replica.model.model.layers[1].mlp.gate.weight, expected)
 
 
 def test_the_context_length_shortens_one_sample_and_loses_another():

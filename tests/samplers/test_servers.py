@@ -3,6 +3,7 @@ import logging
 import lzma
 import os
 import resource
+import signal
 import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
@@ -327,6 +328,51 @@ def test_the_checkpoint_has_the_hubs_layout_and_only_the_latest_stays_on_disk(co
     assert "lm_head.weight" not in weights
     sampler.close()
     assert [path.name for path in shared.iterdir()] == ["version-9"]
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_what_decides_routing_is_pushed_in_fp32(dtype, connect, tmp_path):
+    policy = tiny_model("ernie4_5_moe")
+    gate = policy.model.layers[1].mlp.gate
+    connect(FakeVllm(policy, ignore_weights=True), policy=policy, server={"weights_dtype": dtype}).push(policy, 1)
+    weights = load_file(next(tmp_path.glob("*/version-1/*.safetensors")))
+    (bias,) = [each for name, each in weights.items() if ".1." in name and name.endswith("correction_bias")]
+    torch.testing.assert_close(bias, gate.moe_statics.e_score_correction_bias, atol=0, rtol=0)
+    torch.testing.assert_close(weights["model.layers.1.mlp.gate.weight"], gate.weight, atol=0, rtol=0)
+    assert weights["model.layers.1.self_attn.q_proj.weight"].dtype == getattr(torch, dtype)
+
+
+@both
+def test_a_signal_interrupts_the_wait_for_a_server_that_is_slow_to_load(fake, model, connect, tmp_path):
+    class Stop(BaseException):
+        pass
+
+    def stop(*_):
+        raise Stop
+
+    server, loaded = fake(model), threading.Event()
+    sampler = connect(server)
+    server.load = lambda folder: (signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1), loaded.wait(60))
+    previous = signal.signal(signal.SIGUSR1, stop)
+    try:
+        with pytest.raises(Stop):
+            sampler.push(model, 1)
+        assert sampler.version is None
+        sampler.close()
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+        loaded.set()
+    assert [path for path, _ in server.calls[-2:]] == PUSHES[fake].split()[:2]
+    assert not list(tmp_path.iterdir())
+
+
+def test_closing_from_another_thread_ends_a_push_that_waits_for_the_server(model, connect):
+    server, loaded = FakeVllm(model), threading.Event()
+    sampler = connect(server)
+    server.load = lambda folder: (sampler.close(), loaded.wait(60))
+    with pytest.raises(ReplayError, match="closed"):
+        sampler.push(model, 1)
+    loaded.set()
 
 
 def test_a_folder_that_cannot_be_written_is_named(model, connect, tmp_path):

@@ -118,12 +118,15 @@ def push_from_two_ranks(rank, url, broken_url, folder):
                 gaps.append(gap(plain, sampler.generate(requests(max_new_tokens=2)[rank::2])))
     with served(broken_url, policy, folder) as sampler, pytest.raises(ReplayError, match="did not load"):
         sampler.push(policy, 2)
+    with served(url, policy, folder / "file") as sampler, pytest.raises(ReplayError, match="Cannot write weights"):
+        sampler.push(policy, 2)
     return gaps
 
 
 def test_two_ranks_push_wrapped_and_sharded_adapters_once_and_fail_together(tmp_path):
     with FakeVllm(tiny_model()) as server, FakeVllm(tiny_model()) as broken:
         broken.replies["/collective_rpc"] = (500, "")
+        (tmp_path / "file").touch()
         gaps = run_ranks(push_from_two_ranks, server.url, broken.url, tmp_path)
     assert torch.tensor(gaps).max() < 1e-4
     assert [path for path, _ in server.calls].count("/collective_rpc") == 2
