@@ -28,6 +28,8 @@ embedding_bag_weight_gradient = torch.ops.aten._embedding_bag_per_sample_weights
 # The children through which torch.compile, activation checkpointing and FSDP1 hold the module that they wrap.
 COMPILED_CHILD = "_orig_mod"
 WRAPPED_CHILDREN = (COMPILED_CHILD, "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+# Where transformers' layers and torch's checkpoint_wrapper keep their checkpoint function.
+CHECKPOINT_FUNCTIONS = ("_gradient_checkpointing_func", "checkpoint_fn")
 
 
 def cpu_has_bf16() -> bool:
@@ -64,6 +66,17 @@ def own_state(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     for name, tensor in (*module._parameters.items(), *module._buffers.items()):
         if tensor is not None and name not in module._non_persistent_buffers_set:
             yield name, tensor
+
+
+def own_tensors(module: nn.Module) -> dict[str, Any]:
+    """The module's parameters and buffers, with those that are `None`."""
+    return module._parameters | module._buffers
+
+
+def plain_attributes(module: nn.Module) -> dict[str, Any]:
+    """The module's attributes apart from its tensors, children, hooks and replaced forward passes."""
+    excluded = {*vars(nn.Module()), "forward", "_old_forward", "_hf_hook", "_compiled_call_impl"}
+    return {name: value for name, value in vars(module).items() if name not in excluded}
 
 
 def is_compiled_itself(module: nn.Module) -> bool:

@@ -1,66 +1,94 @@
 """Replace a router's choice of experts and leave the rest of its arithmetic alone."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+Kept = Literal["entropy", "scores", "gradient"]
+
 
 class Choice:
-    """One layer's choice in one forward pass: what is asked of it, and afterwards what it did.
+    """One layer's choice of experts in one forward pass: the routes that it is given, and afterwards what it did.
 
-    It holds no layer number, so that torch.compile can use one graph for all layers.
+    Each operation here is a kernel launch in every layer, so whatever can wait is left to `Trace`, which does it for
+    all layers at once. It holds no layer number, so that torch.compile can use one graph for all layers.
 
     Attributes:
-        forced: int16 `[N, K]`; a row of -1 is left to the router.
+        forced: int64 `[N, K]`; a row of -1 is left to the router.
+        is_forced: `forced >= 0`, or a bool that holds for all rows.
+        kept: What to keep of the router's scores: only `entropy [N]`, `scores [N, E]`, or those with their gradient.
         checkpoint_safe: Whether a second run of the layer during backward will see these routes again.
-        own: int16 `[N, K]`, the router's own pick. `None` until it has picked.
-        entropy: `[N]`, of the router's distribution over experts.
-        probabilities: That distribution, `[N, E]` with gradient, if `keep_probabilities`.
+        own: `[N, K]`, the router's own pick.
+        used: `[N, K]`, the ids that the router got back. `None` until it has run.
     """
 
-    def __init__(self, forced: Tensor, *, keep_probabilities: bool = False, checkpoint_safe: bool = True) -> None:
+    def __init__(
+        self, forced: Tensor, is_forced: Tensor | bool, kept: Kept = "scores", checkpoint_safe: bool = True
+    ) -> None:
         self.forced = forced
-        self.keep_probabilities = keep_probabilities
+        self.is_forced = is_forced
+        self.kept = kept
         self.checkpoint_safe = checkpoint_safe
         self.own: Tensor | None = None
+        self.used: Tensor | None = None
         self.entropy: Tensor | None = None
-        self.probabilities: Tensor | None = None
+        self.scores: Tensor | None = None
+        self.are_logits = True
+
+    def needs_own(self) -> bool:
+        """Compiled code takes no shortcut, so that forcing, recording and a second run share one graph."""
+        return torch.compiler.is_compiling() or self.is_forced is not True
 
     def choose(self, scores: Tensor, own: Tensor | None = None, *, affinities: Tensor | None = None) -> Tensor:
         """The ids `[..., K]` to use, given `scores [..., E]`.
 
         `affinities` are the router's non-negative scores before any bias or mask. Without them, `scores` are logits.
         """
-        if own is None:
-            own = scores.detach().topk(self.forced.shape[-1]).indices
-        self.own = own.reshape(-1, own.shape[-1]).to(torch.int16)
-        self._observe(scores, affinities)
-        if self.own.shape != self.forced.shape:
-            return own  # the caller reports this, and knows the router's name
-        forced = self.forced.to(own.device).view(own.shape)
-        return torch.where(forced >= 0, forced, own)
+        self._keep(scores, affinities)
+        used = self.forced.to(scores.device)
+        if self.needs_own():
+            own = self.own = _as_rows(scores.detach().topk(used.shape[1]).indices if own is None else own).long()
+            is_forced = used >= 0 if torch.compiler.is_compiling() else self.is_forced
+            # The caller reports a wrong shape, since it knows the router's name.
+            if isinstance(is_forced, Tensor) and own.shape == used.shape:
+                used = torch.where(is_forced.to(own.device), used, own)
+            else:
+                used = own
+        self.used = used
+        return used if scores.ndim == 2 else used.view(*scores.shape[:-1], -1)
 
     def pinned(self) -> "Choice":
         """The same choice for a second run, in which a near-tie might otherwise fall the other way."""
-        assert self.own is not None
-        forced = self.forced.to(self.own.device)
-        return Choice(torch.where(forced >= 0, forced, self.own), keep_probabilities=self.keep_probabilities)
+        assert self.used is not None
+        return Choice(self.used, True, self.kept)
 
-    def _observe(self, scores: Tensor, affinities: Tensor | None) -> None:
-        num_experts = scores.shape[-1]
-        if affinities is not None and affinities.shape[:-1].numel() != scores.shape[:-1].numel():
-            affinities = None  # an activation of something other than the tokens
-        source = scores if affinities is None else affinities[..., :num_experts]
-        source = source if self.keep_probabilities else source.detach()
-        source = source.reshape(-1, num_experts).to(torch.promote_types(source.dtype, torch.float32))
-        probabilities = source.softmax(dim=-1) if affinities is None else F.normalize(source, p=1, dim=-1)
-        self.entropy = torch.special.entr(probabilities.detach()).sum(dim=-1)
-        if self.keep_probabilities:
-            self.probabilities = probabilities
+    def _keep(self, scores: Tensor, affinities: Tensor | None) -> None:
+        # An activation with other leading axes is of something other than the tokens.
+        if affinities is not None and affinities.shape[:-1].numel() == scores.shape[:-1].numel():
+            scores, self.are_logits = affinities[..., : scores.shape[-1]], False
+        scores = _as_rows(scores if self.kept == "gradient" else scores.detach())
+        if self.kept != "entropy":
+            self.scores = scores
+        elif self.needs_own():
+            self.entropy = entropy(probabilities(scores, self.are_logits))
+
+
+def probabilities(scores: Tensor, are_logits: bool) -> Tensor:
+    """The router's distribution over the experts, in fp32 or better."""
+    scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
+    return scores.softmax(dim=-1) if are_logits else F.normalize(scores, p=1, dim=-1)
+
+
+def entropy(probabilities: Tensor) -> Tensor:
+    return torch.special.entr(probabilities.detach()).sum(dim=-1)
+
+
+def _as_rows(tensor: Tensor) -> Tensor:
+    return tensor.flatten(0, -2)
 
 
 class _TopK(NamedTuple):
@@ -92,9 +120,9 @@ class InterceptTopK(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        result = func(*args, **kwargs)
         if func in _TOP_K:
-            return self._replace(result, *args, **kwargs)
+            return self._top_k(*args, **kwargs)
+        result = func(*args, **kwargs)
         if func in _MASKS and args and self._spans_experts(result):
             self.masked, self.before_mask = result, self._unmasked(args[0])
         # Inkling scores its shared experts in extra columns.
@@ -102,10 +130,12 @@ class InterceptTopK(TorchFunctionMode):
             self.affinities = result
         return result
 
-    def _replace(self, own: Any, /, input: Tensor, k: int, dim: int = -1, *_: Any, **__: Any) -> Any:
+    def _top_k(self, input: Tensor, k: int, dim: int = -1, *args: Any, **kwargs: Any) -> Any:
         if k != self.choice.forced.shape[-1] or dim not in (-1, input.ndim - 1) or not self._spans_experts(input):
-            return own
-        ids = self.choice.choose(input, own[1], affinities=self.affinities)
+            return torch.topk(input, k, dim, *args, **kwargs)
+        # Detached, because a checkpoint's second run skips this call and must save the same tensors as the first.
+        own = torch.topk(input.detach(), k, dim, *args, **kwargs).indices if self.choice.needs_own() else None
+        ids = self.choice.choose(input, own, affinities=self.affinities)
         # A group limit masks the experts outside this model's own groups, where a forced expert may well be.
         return _TopK(self._unmasked(input).gather(-1, ids), ids)
 

@@ -1,5 +1,6 @@
-"""`force_routes` and `record_routes`."""
+"""The context managers that force and record routes."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
@@ -10,13 +11,12 @@ from torch import Tensor, nn
 from replay.errors import ReplayError, warn_once
 from replay.models.internals import in_backward, in_checkpoint
 from replay.models.overrides import Override
-from replay.routing.choice import Choice
-from replay.routing.discovery import Decoder, locate
+from replay.routing.choice import Choice, Kept
+from replay.routing.discovery import LayerStack, Routers, locate
 from replay.routing.families import UnsupportedRouter
-from replay.routing.routers import Routers, describe
-from replay.routing.run import RoutingRun, Trace
+from replay.routing.run import SCORES_AT_ONCE, RoutingRun, Trace
 from replay.routing.taps import Tap, tap_checkpoints, tap_routers
-from replay.routing.verify import verify_on_first_use
+from replay.routing.verify import verify_copies, verify_on_first_call
 from replay.transfer import to_device
 
 
@@ -27,7 +27,8 @@ def force_routes(
     """Send each token to the given experts in every forward pass inside the block.
 
     Only the choice is fixed. The gate weights come from the model's router by its own rule, so the router learns.
-    Backward may run inside the block or after it, with or without activation checkpointing.
+    Backward may run inside the block or after it, with or without activation checkpointing. Like
+    `torch.no_grad`, the block applies to the thread that opens it.
 
     Args:
         model: A transformers model, possibly inside PEFT, DDP, FSDP2 or torch.compile.
@@ -37,17 +38,18 @@ def force_routes(
         aligned: Skip the checks, for routes that came from `Routers.align` or from a `RoutingRun`.
 
     Raises:
-        ReplayError: If the routes do not fit the model or the input, or a router did not take them.
+        ReplayError: If the routes do not fit the model or the input, a router did not take them, or another thread
+            has a block open on this model.
     """
-    decoder = locate(model)
-    routers = describe(decoder)
+    layers = locate(model)
+    routers = layers.describe()
     forced = _checked(routes, routers, aligned)
     # Copied now, because a compiled forward pass could not pin the memory.
-    run = RoutingRun(routers, None if forced is None else _near(decoder.module, forced), load_balancing)
-    with _joined(decoder, run):
+    run = RoutingRun(routers, None if forced is None else _near(layers.module, forced), load_balancing)
+    with _joined(layers, run):
         yield run
     if run._latest is None:
-        warn_once("force_routes had no effect, because the model that it was given did not run inside the block.")
+        warn_once("force_routes had no effect, because the model that it was given did not run in the block's thread.")
 
 
 def record_routes(model: nn.Module, *, load_balancing: bool = False) -> AbstractContextManager[RoutingRun]:
@@ -55,8 +57,8 @@ def record_routes(model: nn.Module, *, load_balancing: bool = False) -> Abstract
 
     Blocks nest: with a `force_routes` inside or around it, this one records the forced routes.
     """
-    decoder = locate(model)
-    return _joined(decoder, RoutingRun(describe(decoder), None, load_balancing))
+    layers = locate(model)
+    return _joined(layers, RoutingRun(layers.describe(), None, load_balancing))
 
 
 def _checked(routes: Tensor, routers: Routers, aligned: bool) -> Tensor | None:
@@ -78,34 +80,42 @@ def _near(decoder: nn.Module, routes: Tensor) -> Tensor:
     return routes if device.type in ("cpu", "meta") else to_device(routes, device)
 
 
-# The decoders that have a block open. Nested blocks share one set of overrides.
-_open: dict[nn.Module, "_DecoderForward"] = {}
+# For each model with a block open: its thread, and the override that nested blocks share.
+_threads: dict[nn.Module, int] = {}
+_open: dict[nn.Module, "_StackForward"] = {}
 
 
 @contextmanager
-def _joined(decoder: Decoder, run: RoutingRun) -> Iterator[RoutingRun]:
+def _joined(layers: LayerStack, run: RoutingRun) -> Iterator[RoutingRun]:
+    if _threads.setdefault(layers.module, threading.get_ident()) != threading.get_ident():
+        raise ReplayError(
+            "Another thread is forcing or recording the routes of this model. Take turns with a lock, or give each "
+            "thread its own copy of the model."
+        )
     with ExitStack() as stack:
-        if decoder.module not in _open:
-            _open[decoder.module] = _DecoderForward(decoder, stack)
-            stack.callback(_open.pop, decoder.module)
-        runs = _open[decoder.module].runs
+        if layers.module not in _open:
+            stack.callback(_threads.pop, layers.module)
+            _open[layers.module] = _StackForward(layers, stack)
+            stack.callback(_open.pop, layers.module)
+        runs = _open[layers.module].runs
         runs.append(run)
         stack.callback(runs.remove, run)
         yield run
 
 
-class _DecoderForward(Override):
-    """Brackets each forward pass: deals the routes out to the layers, then checks that every layer took its own."""
+class _StackForward(Override):
+    """Gives each layer its routes before a forward pass, and checks afterwards that every layer took them."""
 
-    def __init__(self, decoder: Decoder, stack: ExitStack) -> None:
-        super().__init__(decoder.module)
+    def __init__(self, layers: LayerStack, stack: ExitStack) -> None:
+        super().__init__(layers.module)
         self.runs: list[RoutingRun] = []
-        self.taps = [Tap(site) for site in decoder.sites]
+        self.taps = [Tap(site) for site in layers.sites]
         self.stack = stack
+        unverified = verify_copies(layers.module, self.taps)
         stack.enter_context(self.installed())
         tap_routers(self.taps, stack)
         tap_checkpoints(self.taps, stack)
-        verify_on_first_use(self.taps, stack)
+        verify_on_first_call(unverified, stack)
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         if in_backward():
@@ -114,7 +124,7 @@ class _DecoderForward(Override):
             tap_checkpoints(self.taps, self.stack)  # checkpointing may have been switched on inside the block
         inputs = _model_input(self.module, args, kwargs)
         shape = (inputs.shape[0], inputs.shape[1])
-        choices = self._choices(shape, inputs.device)
+        forced, choices = self._choices(shape, inputs.device)
         for tap, choice in zip(self.taps, choices, strict=True):
             tap.choice = choice
         try:
@@ -123,39 +133,40 @@ class _DecoderForward(Override):
             for tap in self.taps:
                 tap.choice = None
         for tap, choice in zip(self.taps, choices, strict=True):
-            if choice.own is None:
+            if choice.used is None:
                 raise UnsupportedRouter(
                     f"{tap.site.name} did not run in this forward pass. A fused or quantised MoE block may bypass its "
                     "router: load the model without it. Apply PEFT and other wrappers before the `with` block."
                 )
-        trace = Trace(shape, inputs.device, choices)
+        trace = Trace(shape, forced, choices)
         for run in self.runs:
             run._latest = trace
         return output
 
-    def _choices(self, shape: tuple[int, int], device: torch.device) -> list[Choice]:
+    def _choices(self, shape: tuple[int, int], device: torch.device) -> tuple[Tensor, list[Choice]]:
+        """The forced ids `[M, N, K]` of the MoE layers, and a choice for each."""
         if not self.taps:
-            return []
-        keep_probabilities = any(run._load_balancing for run in self.runs)
-        has_backward = torch.is_grad_enabled() or in_checkpoint()
-        return [
-            Choice(forced, keep_probabilities=keep_probabilities, checkpoint_safe=not has_backward)
-            for forced in self._forced_by_layer(shape, device)
-        ]
-
-    def _forced_by_layer(self, shape: tuple[int, int], device: torch.device) -> list[Tensor]:
-        forcing = [run._forced for run in self.runs if run._forced is not None]
-        if not forcing:
-            size = (len(self.taps), shape[0] * shape[1], self.taps[0].site.top_k)
-            return list(torch.full(size, -1, dtype=torch.int16, device=device).unbind())
-        routes = forcing[-1]
-        if routes.shape[:2] != shape:
+            return torch.empty(0, device=device), []
+        site, routes = self.taps[0].site, [run._forced for run in self.runs if run._forced is not None]
+        if not routes:
+            forced = torch.full((len(self.taps), shape[0] * shape[1], site.top_k), -1, device=device)
+        elif routes[-1].shape[:2] == shape:
+            by_layer = routes[-1].to(device).flatten(0, 1).unbind(dim=1)
+            forced = torch.stack([by_layer[tap.site.layer] for tap in self.taps]).long()
+        else:
             raise ReplayError(
-                f"The routes cover [batch, tokens] = {[*routes.shape[:2]]}, but the model's input is {[*shape]}. "
+                f"The routes cover [batch, tokens] = {[*routes[-1].shape[:2]]}, but the model's input is {[*shape]}. "
                 "Give one row for each input token, with -1 where none was recorded, such as for the last token."
             )
-        by_layer = routes.to(device).flatten(0, 1).transpose(0, 1).contiguous().unbind()
-        return [by_layer[tap.site.layer] for tap in self.taps]
+        kept: Kept = "scores"
+        if any(run._load_balancing for run in self.runs):
+            kept = "gradient"
+        # Launches cost nothing in a compiled graph and little beside large kernels, where memory matters more.
+        elif torch.compiler.is_compiling() or forced[..., 0].numel() * site.num_experts > SCORES_AT_ONCE:
+            kept = "entropy"
+        masks = (forced >= 0).unbind() if routes else [False] * len(self.taps)
+        has_backward = torch.is_grad_enabled() or in_checkpoint()
+        return forced, [Choice(*layer, kept, not has_backward) for layer in zip(forced.unbind(), masks, strict=True)]
 
 
 def _model_input(decoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:

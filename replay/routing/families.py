@@ -1,27 +1,16 @@
-"""What is known about particular router classes: which are tested, which need a rule, which cannot be replayed."""
+"""What is known about particular router classes: which need a rule of their own, and which cannot be replayed."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from replay.errors import ReplayError
-from replay.routing import rules
 
 Size = int | Callable[[Any], int] | None
-
-# Folders of `transformers.models` whose routers the test suite checks against independent formulas.
-_TESTED_FOLDERS = """
-    afmoe aria axk1 axk2 bailing_hybrid beam cohere2_moe dbrx deepseek_ocr2 deepseek_v2 deepseek_v3 deepseek_v32
-    deepseek_v4 dots1 dots3_note ergo ernie4_5_moe ernie4_5_vl_moe exaone_moe flex_olmo flint gemma4 glm4_moe
-    glm4_moe_lite glm4v_moe glm5_next glm_moe_dsa gpt_oss granitemoe granitemoe_swa granitemoehybrid granitemoeshared
-    hunyuan_v1_moe hy_v3 hy_v4 hy_v4_vl inkling inkling2 jamba jetmoe kimi_linear kolibri1 kolibri1_1 laguna lara_mini
-    lfm2_moe llama4 longcat_flash mellum mimo_v2_flash minicpm5_moe minimax minimax_m2 minimax_m3_vl mistral4
-    mistral_large4 mixtral muse_spark nemotron_h olmoe phimoe qwen2_moe qwen3_5_moe qwen3_moe qwen3_next
-    qwen3_omni_moe qwen3_vl_moe qwen4_exp qwen4_moe solar_open step3p7 unlimited_ocr zaya
-"""
-TESTED = frozenset(f"transformers.models.{name}.modeling_{name}" for name in _TESTED_FOLDERS.split())
+Choose = Callable[..., Tensor]
 
 REFUSED = {
     "DogeCDMoE": "doge picks experts by product keys, and its full forward pass mixes router logits across tokens",
@@ -47,10 +36,6 @@ class Registration:
     verify: bool = True
 
 
-_BUILT_IN = {
-    "PhimoeTopKRouter": Registration(rules.sparsemixer, verify=False),
-    HASH_ROUTER: Registration(rules.token_hash, verify=False),
-}
 _registered: dict[type, Registration] = {}
 
 
@@ -90,6 +75,56 @@ def registration(module: nn.Module) -> Registration | None:
     for cls in type(module).__mro__:
         if cls in _registered:
             return _registered[cls]
-        if cls.__name__ in _BUILT_IN and cls.__module__ in TESTED:
-            return _BUILT_IN[cls.__name__]
+        if cls.__name__ in _RULES and cls.__module__.startswith("transformers.models."):
+            return Registration(_RULES[cls.__name__])
     return None
+
+
+def _sparsemixer(router: Any, choose: Choose, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Phi-MoE's inference rule, in training mode too: its training rule samples experts, which no engine does.
+
+    Each of the two picks is weighted by a softmax over the experts that score nearly as high as the best one left.
+    """
+    logits = type(router).forward(router, hidden_states)[0]
+    best = logits.detach().max(dim=-1, keepdim=True).indices
+    runner_up = logits.detach().scatter(-1, best, -torch.inf).max(dim=-1, keepdim=True).indices
+    ids = choose(logits, own=torch.cat([best, runner_up], dim=-1))
+    # The rule depends on the order of the picks, and a recorded row has none.
+    ids = ids.gather(-1, logits.detach().gather(-1, ids).argsort(dim=-1, descending=True, stable=True))
+    first, second = ids.split(1, dim=-1)
+    margin = 2 * router.router_jitter_noise
+    first_weight = _share_among_rivals(logits, logits, first, margin)
+    second_weight = _share_among_rivals(logits, logits.scatter(-1, first, -torch.inf), second, margin)
+    return logits, torch.cat([first_weight, second_weight], dim=-1), ids
+
+
+def _share_among_rivals(logits: Tensor, remaining: Tensor, pick: Tensor, margin: float) -> Tensor:
+    with torch.no_grad():
+        top = remaining.amax(dim=-1, keepdim=True)
+        far_behind = ((top - logits) / logits.abs().clamp(min=top) > margin).scatter(-1, pick, False)
+    return remaining.masked_fill(far_behind, -torch.inf).softmax(dim=-1).gather(-1, pick)
+
+
+def _token_hash(router: Any, choose: Choose, hidden_states: Tensor, input_ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """DeepSeek-V4's first layers look their experts up by token id, and learn only the weights."""
+    logits, _, looked_up = type(router).forward(router, hidden_states, input_ids)
+    scores = router.score_fn(logits)
+    ids = choose(scores, own=looked_up, affinities=scores)
+    weights = scores.gather(1, ids)
+    return logits, weights / (weights.sum(dim=-1, keepdim=True) + 1e-20) * router.routed_scaling_factor, ids
+
+
+def _unsorted_gates(output: Any) -> Tensor:
+    _, tokens, weights, counts, logits = output
+    experts = torch.arange(len(counts)).repeat_interleave(torch.as_tensor(counts))
+    return torch.zeros_like(logits).index_put((tokens, experts.to(tokens.device)), weights.to(logits.dtype))
+
+
+# Forward passes for the stock routers that choose without a top-k.
+_RULES: dict[str, Callable[..., Any]] = {"PhimoeTopKRouter": _sparsemixer, HASH_ROUTER: _token_hash}
+
+# The gate weights `[N, E]` in the output of the routers whose experts are not called with ids and weights.
+GATES_IN_OUTPUT: dict[str, Callable[[Any], Tensor]] = {
+    "JetMoeTopKGating": _unsorted_gates,
+    "Llama4Router": lambda output: output[0],
+}

@@ -1,46 +1,60 @@
 """What the routers did in a forward pass: routes, disagreement, metrics and the load-balancing loss."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import groupby
 
 import torch
+from einops import rearrange
 from torch import Tensor
 
 from replay.errors import ReplayError
 from replay.metrics import Metrics
-from replay.routing.choice import Choice
-from replay.routing.routers import Routers
+from replay.routing.choice import Choice, entropy, probabilities
+from replay.routing.discovery import Routers
 from replay.transfer import to_device
+
+# The most router scores that are processed in one operation, or that wait for the metrics: 64 MB in fp32.
+SCORES_AT_ONCE = 2**24
 
 
 class Trace:
-    """One forward pass. All layers are processed together, and only when asked, to keep the pass itself cheap.
+    """The choices of one forward pass, with N = B * S positions and M MoE layers, given `forced [M, N, K]`.
 
-    N = B * S positions, M MoE layers.
+    All layers are processed together, and only when asked, to keep the pass itself cheap.
     """
 
-    def __init__(self, shape: tuple[int, int], device: torch.device, choices: Sequence[Choice]) -> None:
+    def __init__(self, shape: tuple[int, int], forced: Tensor, choices: Sequence[Choice]) -> None:
         self.shape = shape
-        self.device = device
+        self.device = forced.device
+        self.forced = forced
         self.choices = choices
 
-    def stacked(self, field: str) -> Tensor:
-        return torch.stack([getattr(choice, field).to(self.device) for choice in self.choices], dim=1)
-
-    @cached_property
-    def replayed(self) -> Tensor:
-        """`[N, M]`"""
-        return self.stacked("forced")[..., 0] >= 0
-
-    @cached_property
-    def used(self) -> Tensor:
-        """`[N, M, K]`"""
-        return torch.where(self.replayed[..., None], self.stacked("forced"), self.stacked("own"))
+    def stacked(self, field: str, choices: Sequence[Choice] | None = None) -> Tensor:
+        """`[N, M, ...]`"""
+        return torch.stack([getattr(choice, field).to(self.device) for choice in choices or self.choices], dim=1)
 
     @cached_property
     def disagreement(self) -> Tensor:
         """`[N, M]`"""
-        return (self.used.sort().values != self.stacked("own").sort().values).any(dim=-1)
+        used, own = (self.stacked(field).to(torch.int16).sort().values for field in ("used", "own"))
+        return (used != own).any(dim=-1)
+
+    def entropy(self) -> Tensor:
+        """`[N]`, summed over the layers."""
+        if self.choices[0].kept == "entropy":
+            return self.stacked("entropy").sum(dim=1)
+        with torch.no_grad():
+            return torch.cat([entropy(part) for _, part in self.probabilities(self.forced.shape[1])], dim=1).sum(dim=1)
+
+    def probabilities(self, rows: int) -> Iterator[tuple[list[Choice], Tensor]]:
+        """Groups of m layers with their probabilities `[N, m, E]`, such that `[rows, m, E]` stays small."""
+        for are_logits, group in groupby(self.choices, key=lambda choice: choice.are_logits):
+            alike = list(group)
+            assert alike[0].scores is not None
+            size = max(1, SCORES_AT_ONCE // max(1, rows * alike[0].scores.shape[1]))
+            for part in (alike[start : start + size] for start in range(0, len(alike), size)):
+                yield part, probabilities(self.stacked("scores", part), are_logits)
 
 
 class RoutingRun:
@@ -62,7 +76,7 @@ class RoutingRun:
         trace = self._trace
         if not self._routers:
             return torch.empty(*trace.shape, self._routers.num_layers, 0, dtype=torch.int16, device=trace.device)
-        return self._on_all_layers(trace.used, -1).unflatten(0, trace.shape).clone()
+        return self._on_all_layers(trace.stacked("used").to(torch.int16), -1).unflatten(0, trace.shape)
 
     @property
     def disagreement(self) -> Tensor:
@@ -83,22 +97,19 @@ class RoutingRun:
         weights = self._per_position(weights).flatten()
         if not self._routers:
             return Metrics()
-        weights = weights[:, None]
-        replayed, differing = (weights * trace.replayed).sum(dim=0), (weights * trace.disagreement).sum(dim=0)
+        flags = torch.stack([trace.disagreement, trace.forced[..., 0].T >= 0])  # [2, N, M]: differs, is replayed
+        by_layer = self._on_all_layers((flags * weights[:, None]).sum(dim=1), 0)
+        differing, replayed = by_layer.sum(dim=1)
+        differing_tokens, replayed_tokens = (flags.any(dim=2) * weights).sum(dim=1)
         choices = weights.sum() * len(trace.choices)
         # A padded position may hold NaN, which a weight of zero would not remove.
-        entropy = torch.where(weights > 0, weights * trace.stacked("entropy"), 0)
-        by_layer = self._on_all_layers(torch.stack([differing, replayed]), 0)
+        total_entropy = (trace.entropy() * weights).masked_fill(weights == 0, 0).sum()
         return (
-            Metrics.mean("routing/replayed_share", replayed.sum(), choices)
-            + Metrics.mean("routing/disagreement", differing.sum(), replayed.sum())
+            Metrics.mean("routing/replayed_share", replayed, choices)
+            + Metrics.mean("routing/disagreement", differing, replayed)
             + Metrics.means("routing/disagreement/layer_*", by_layer[0], by_layer[1])
-            + Metrics.mean(
-                "routing/token_disagreement",
-                (weights * trace.disagreement.any(dim=1, keepdim=True)).sum(),
-                (weights * trace.replayed.any(dim=1, keepdim=True)).sum(),
-            )
-            + Metrics.mean("routing/entropy", entropy.sum(), choices)
+            + Metrics.mean("routing/token_disagreement", differing_tokens, replayed_tokens)
+            + Metrics.mean("routing/entropy", total_entropy, choices)
             + Metrics.table("routing/expert_counts", self._expert_counts(weights))
         )
 
@@ -121,16 +132,15 @@ class RoutingRun:
         if positions is None:
             positions = torch.arange(weights.numel(), device=trace.device).view_as(weights)
         positions = to_device(positions, trace.device)
-        shares = (weights / weights.sum(dim=1, keepdim=True).clamp(min=torch.finfo(weights.dtype).tiny))[..., None]
+        shares = weights / weights.sum(dim=1, keepdim=True).clamp(min=torch.finfo(weights.dtype).tiny)
+        shares = shares[..., None, None]
         loss = weights.new_zeros(len(weights))
-        for layer, choice in enumerate(trace.choices):
-            assert choice.probabilities is not None
-            probabilities = choice.probabilities.to(trace.device)[positions]
-            mean_probability = (shares * torch.where(shares > 0, probabilities, 0)).sum(dim=1)
+        for choices, of_layers in trace.probabilities(positions.numel()):
+            mean_probability = (shares * torch.where(shares > 0, of_layers[positions], 0)).sum(dim=1)
             # Σₑ fₑ · pₑ is the mean of p over the assignments.
-            assigned = trace.used[:, layer][positions].long()
-            of_assigned = mean_probability.gather(1, assigned.flatten(1)).view(assigned.shape)
-            loss = loss + (shares * of_assigned).mean(dim=2).sum(dim=1)
+            assigned = rearrange(trace.stacked("used", choices)[positions], "b t m k -> b m (t k)")
+            of_assigned = rearrange(mean_probability.gather(2, assigned), "b m (t k) -> b t m k", t=positions.shape[1])
+            loss = loss + (shares * of_assigned).sum(dim=(1, 2, 3)) / self._routers.top_k
         return loss * self._routers.num_experts / max(len(trace.choices), 1)
 
     @property
@@ -140,11 +150,11 @@ class RoutingRun:
         return self._latest
 
     def _expert_counts(self, weights: Tensor) -> Tensor:
-        """`[L, E]` from `weights [N, 1]`. `bincount` would wait for the device."""
-        ids = self._trace.used.transpose(0, 1)
-        counts = weights.new_zeros(len(ids), self._routers.num_experts)
-        counts.scatter_add_(1, ids.flatten(1).long(), weights.expand(ids.shape[1:]).flatten().expand(len(ids), -1))
-        return self._on_all_layers(counts[None], 0)[0]
+        """`[L, E]` from `weights [N]`. `bincount` would wait for the device."""
+        ids = rearrange(self._trace.stacked("used"), "n m k -> k m n")
+        counts = weights.new_zeros(*ids.shape[:2], self._routers.num_experts)
+        counts = counts.scatter_add_(2, ids, weights.expand(ids.shape)).sum(dim=0, keepdim=True)
+        return self._on_all_layers(counts, 0)[0]
 
     def _per_position(self, weights: Tensor | None, shape: Sequence[int] | None = None) -> Tensor:
         shape = tuple(shape or self._trace.shape)

@@ -1,25 +1,21 @@
-"""Hand each router its `Choice`, in the forward pass and again when activation checkpointing reruns it."""
+"""Intercept the routers, in the forward pass and again when activation checkpointing reruns it."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 from torch import nn
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from replay.errors import ReplayError
-from replay.models.internals import in_backward, in_checkpoint
+from replay.models.internals import CHECKPOINT_FUNCTIONS, in_backward, in_checkpoint, tree_flatten, tree_unflatten
 from replay.models.overrides import Override, override_behind
 from replay.routing.choice import Choice, InterceptTopK
 from replay.routing.discovery import Site
 from replay.routing.families import UnsupportedRouter
 
-# Where transformers' layers and torch's checkpoint_wrapper keep their checkpoint function.
-_CHECKPOINT_FUNCTIONS = ("_gradient_checkpointing_func", "checkpoint_fn")
-
 
 class Tap:
-    """A site and the choice that its next call is to make."""
+    """A router's site, and the choice that its next call makes."""
 
     def __init__(self, site: Site, choice: Choice | None = None) -> None:
         self.site = site
@@ -39,7 +35,7 @@ def tap_checkpoints(taps: Sequence[Tap], stack: ExitStack, inside: nn.Module | N
     for tap in taps:
         first = 0 if inside is None else tap.site.ancestors.index(inside) + 1
         for module in tap.site.ancestors[first:]:
-            for name in _CHECKPOINT_FUNCTIONS:
+            for name in CHECKPOINT_FUNCTIONS:
                 if name in vars(module):
                     below.setdefault((module, name), []).append(tap)
     for (module, name), inner_taps in below.items():
@@ -69,7 +65,7 @@ class _RouterForward(Override):
 
 
 def _check_call(site: Site, choice: Choice) -> None:
-    if choice.own is not None:
+    if choice.used is not None:
         raise UnsupportedRouter(f"{site.name} ran twice in one forward pass, but routes hold one row per layer.")
     if not choice.checkpoint_safe and in_checkpoint():
         raise ReplayError(
@@ -80,15 +76,15 @@ def _check_call(site: Site, choice: Choice) -> None:
 
 
 def _check_result(site: Site, choice: Choice) -> None:
-    if choice.own is None:
+    if choice.used is None:
         raise UnsupportedRouter(
             f"{site.name} was not intercepted: it ran no top-{site.top_k} over {site.num_experts} experts. If a fused "
             "kernel has replaced it, load the model with use_kernels=False. If it chooses in another way, describe "
             "that with replay.register_router."
         )
-    if choice.own.shape != choice.forced.shape:
+    if choice.used.shape != choice.forced.shape:
         raise UnsupportedRouter(
-            f"{site.name} made choices of shape {[*choice.own.shape]} where the input calls for "
+            f"{site.name} made choices of shape {[*choice.used.shape]} where the input calls for "
             f"{[*choice.forced.shape]}. Routers that see only some of the tokens cannot be replayed."
         )
 
@@ -104,8 +100,8 @@ class _Checkpoint(Override):
         self.taps = taps
 
     def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        waiting = [(tap.site, tap.choice) for tap in self.taps if tap.choice is not None and tap.choice.own is None]
-        if not in_checkpoint():  # an enclosing checkpoint of ours has vouched already, and no other can
+        waiting = [(tap.site, tap.choice) for tap in self.taps if tap.choice is not None and tap.choice.used is None]
+        if not in_checkpoint():  # inside another checkpoint, that one decides whether the routes are carried
             for _, choice in waiting:
                 choice.checkpoint_safe = True
         region = _Region(self.module, function, waiting)
@@ -127,7 +123,7 @@ class _Region:
             return self._rerun(*args, **kwargs)
         output = self.function(*args, **kwargs)
         self.has_run = True
-        self.choices = [(site, choice) for site, choice in self.choices if choice.own is not None]
+        self.choices = [(site, choice) for site, choice in self.choices if choice.used is not None]
         return self._pack(output, [choice for _, choice in self.choices])
 
     def _rerun(self, *args: Any, **kwargs: Any) -> Any:
@@ -139,17 +135,17 @@ class _Region:
             return self._pack(self.function(*args, **kwargs), pinned)
 
     def _pack(self, output: Any, choices: list[Choice]) -> Any:
-        """Only its outputs leave a reentrant checkpoint with a gradient, so the router probabilities join them."""
-        probabilities = [choice.probabilities for choice in choices if choice.probabilities is not None]
-        if not probabilities:
+        """Only its outputs leave a reentrant checkpoint with a gradient, so the routers' scores join them."""
+        scores = [choice.scores for choice in choices if choice.kept == "gradient"]
+        if not scores:
             return output
-        leaves, self.structure = tree_flatten((output, probabilities))
+        leaves, self.structure = tree_flatten((output, scores))
         return tuple(leaves)
 
     def unpack(self, packed: Any) -> Any:
         if self.structure is None:
             return packed
-        output, probabilities = tree_unflatten(packed, self.structure)
-        for (_, choice), tensor in zip(self.choices, probabilities, strict=True):
-            choice.probabilities = tensor
+        output, scores = tree_unflatten(packed, self.structure)
+        for (_, choice), tensor in zip(self.choices, scores, strict=True):
+            choice.scores = tensor
         return output

@@ -1,40 +1,97 @@
-"""Check on first use that an untested router really follows foreign routes.
+"""Check once for each model that its routers really follow foreign routes.
 
-Replaying a router's own routes proves little: one that ignores them passes too. So its block runs a few extra times,
-with every token sent to the experts that it likes least. No expert runs, so no expert-parallel collective does, and the
-check happens inside the real call, where FSDP has already gathered the weights.
+Replaying a router's own routes proves little: one that ignores them passes too. So one block of each router class runs
+a few extra times, with every token sent to the experts that it likes least. No routed expert runs.
 """
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from replay.models import internals
 from replay.models.overrides import Override
+from replay.models.wrappers import own_class, wrapped_by
 from replay.routing.choice import Choice
-from replay.routing.families import UnsupportedRouter
-from replay.routing.taps import Tap
+from replay.routing.families import GATES_IN_OUTPUT, UnsupportedRouter
+from replay.routing.taps import Tap, tap_routers
 
 # Small inputs flatten the router's distribution, so that its least liked experts' weights do not underflow in fp16.
 _INPUT_SCALE = 1 / 16
 # A stand-in expert's output must show beside the shared experts' in half precision.
 _MARKER = 1024.0
+_STOCK_CODE = ("transformers.models.", "transformers.activations", "torch.nn.modules.")
+_TOKENS = 3
 
 _verified: WeakSet[nn.Module] = WeakSet()
 
 
-def verify_on_first_use(taps: Sequence[Tap], stack: ExitStack) -> None:
-    """Check the first layer of each untested router class when it next runs."""
-    first_of_class = {tap.site.router_class: tap for tap in reversed(taps) if not tap.site.trusted}
-    for tap in first_of_class.values():
-        if not any(block in _verified for block in tap.site.blocks):
-            for block in tap.site.blocks:
-                stack.enter_context(_VerifiedForward(block, tap).installed())
+def verify_copies(decoder: nn.Module, taps: Sequence[Tap]) -> list[Tap]:
+    """Check blocks of stock code on copies with random weights, and return the taps that still need a check.
+
+    A copy is on the host and has no hooks, so this needs no collective and no compiled graph or recorder notices it.
+    """
+    first_of_class = {tap.site.router_class: tap for tap in reversed(taps) if tap.site.verify}
+    unverified = [tap for tap in first_of_class.values() if not any(block in _verified for block in _checked(tap))]
+    for tap in unverified:
+        # Code that we cannot copy or call gets its verdict from the real block, as does a copy that fails.
+        with suppress(Exception), torch.device("cpu"), _without_side_effects(nn.Module(), torch.device("cpu")):
+            if _fault_of_copy(tap, decoder.config.hidden_size) is None:  # type: ignore[union-attr, arg-type]
+                _verified.update(_checked(tap))
+    return [tap for tap in unverified if _checked(tap)[0] not in _verified]
+
+
+def verify_on_first_call(taps: Sequence[Tap], stack: ExitStack) -> None:
+    """Check the real blocks inside their next call, when their arguments are known and FSDP has gathered them."""
+    for tap in taps:
+        for block in _checked(tap):
+            stack.enter_context(_VerifiedForward(block, tap).installed())
+
+
+def _checked(tap: Tap) -> tuple[nn.Module, ...]:
+    return tap.site.scopes if tap.site.router_class.__name__ in GATES_IN_OUTPUT else tap.site.blocks
+
+
+def _fault_of_copy(tap: Tap, width: int) -> str | None:
+    torch.default_generator.manual_seed(0)
+    copies: dict[nn.Module, nn.Module] = {}
+    block = _random_copy(_checked(tap)[0], copies)
+    scope = copies[tap.site.scopes[0]]
+    copied = Tap(replace(tap.site, scopes=(scope,)), Choice(torch.full((_TOKENS, tap.site.top_k), -1), False))
+    hidden = torch.randn((1, _TOKENS, width) if "experts" in internals.children(block) else (_TOKENS, width))
+    by_token = "input_ids" in inspect.signature(block.forward).parameters
+    options = {"input_ids": torch.zeros(1, _TOKENS, dtype=torch.long)} if by_token else {}
+    with ExitStack() as stack:
+        tap_routers([copied], stack)
+        return _Probe(block, copied, lambda: block(hidden.clone(), **options)).fault()
+
+
+def _random_copy(module: nn.Module, copies: dict[nn.Module, nn.Module]) -> nn.Module:
+    """`module` without wrappers, hooks or experts, with new weights. `copies` fills with the copy of each module."""
+    while inner := wrapped_by(module):
+        module = inner[0]
+    if not module.forward.__module__.startswith(_STOCK_CODE):
+        raise NotImplementedError("A kernel or remote code may need the real weights and device.")
+    copy = copies[module] = object.__new__(own_class(module))
+    nn.Module.__init__(copy)
+    vars(copy).update(internals.plain_attributes(module), training=False)
+    for name, tensor in internals.own_tensors(module).items():
+        if tensor is not None and tensor.is_floating_point():
+            tensor = (
+                torch.randn(tensor.shape) * tensor.shape[-1] ** -0.5 if tensor.ndim > 1 else torch.ones(tensor.shape)
+            )
+        elif tensor is not None:
+            tensor = torch.zeros(tensor.shape, dtype=tensor.dtype)
+        vars(copy)[name] = tensor
+    for name, child in module.named_children():
+        is_expert = name in ("experts", "shared_expert", "shared_experts", "shared_mlp")
+        copy.add_module(name, _ConstantExpert(child, 0.0) if is_expert else _random_copy(child, copies))
+    return copy
 
 
 class _VerifiedForward(Override):
@@ -48,20 +105,20 @@ class _VerifiedForward(Override):
             self._verify(args, kwargs)
         return self.original(*args, **kwargs)
 
-    @torch._disable_dynamo
+    @internals.never_compiled
     def _verify(self, args: Any, kwargs: Any) -> None:
         def call() -> Any:
-            scaled = tree_map_only(Tensor, _scaled_copy, (args, kwargs))
+            scaled = internals.tree_map_only(Tensor, _scaled_copy, (args, kwargs))
             return self.original(*scaled[0], **scaled[1])
 
         if fault := _Probe(self.module, self.tap, call).fault():
             raise UnsupportedRouter(
-                f"{self.tap.site.name} is an untested router, and failed the check with foreign routes: {fault}. Give "
-                "its rule with replay.register_router(router_class, forward=...), or pass verify=False there if you "
-                "have checked it yourself."
+                f"{self.tap.site.name} failed the check with foreign routes: {fault}. If a fused kernel has replaced "
+                "it, load the model with use_kernels=False. Otherwise give its rule with replay.register_router("
+                "router_class, forward=...), or pass verify=False there if you have checked it yourself."
             )
         self.pending = False
-        _verified.add(self.module)
+        _verified.update(_checked(self.tap))
 
 
 def _scaled_copy(tensor: Tensor) -> Tensor:
@@ -72,9 +129,12 @@ class _Watcher(Choice):
     """Finds the experts that the first token scores lowest. A group limit, if there is one, has masked them."""
 
     least_liked: Tensor | None = None
+    real_experts: int | None = None  # ids past them, such as Zaya's "skip", are not handed on
 
     def choose(self, scores: Tensor, own: Tensor | None = None, *, affinities: Tensor | None = None) -> Tensor:
-        self.least_liked = scores.reshape(-1, scores.shape[-1])[0].argsort()[: self.forced.shape[-1]]
+        self.least_liked = scores.reshape(-1, scores.shape[-1])[0, : self.real_experts].argsort()[
+            : self.forced.shape[-1]
+        ]
         return super().choose(scores, own, affinities=affinities)
 
 
@@ -83,10 +143,11 @@ class _Probe:
         assert tap.choice is not None
         self.block, self.tap, self.call = block, tap, call
         self.unforced = torch.full_like(tap.choice.forced, -1)
-        self.experts = block._modules.get("experts")
+        self.experts = internals.children(block).get("experts")
 
     def fault(self) -> str | None:
-        watcher = _Watcher(self.unforced)
+        watcher = _Watcher(self.unforced, False)
+        watcher.real_experts = getattr(self.experts, "num_experts", None)
         self._run(watcher)
         if watcher.least_liked is None:
             return "it was not intercepted, as no top-k over all experts ran before the experts did"
@@ -102,13 +163,13 @@ class _Probe:
 
     def _gates(self, ids: Tensor) -> Tensor | None:
         """The weights `[N, K]` of `ids` when all tokens are sent there. `None` if any other expert is used."""
-        forced = ids.to(self.unforced).expand_as(self.unforced)
+        forced = ids.to(self.unforced).repeat(len(self.unforced), 1)
         if not isinstance(self.experts, nn.ModuleList):
-            return _read_gates(self._run(Choice(forced)), forced.long(), self.tap.site.num_experts)
-        baseline = self._run(Choice(forced))[0]
+            return _read_gates(self._run(Choice(forced, True)), forced, self.tap.site.num_experts)
+        baseline = self._run(Choice(forced, True))[0]
 
         def effect_of(marked: set[int]) -> Tensor:
-            change = self._run(Choice(forced), marked)[0].float() - baseline.float()
+            change = self._run(Choice(forced, True), marked)[0].float() - baseline.float()
             return change.reshape(len(forced), -1).abs().amax(dim=1)
 
         if effect_of(set(range(len(self.experts))) - set(ids.tolist())).any():
@@ -133,8 +194,9 @@ class _Probe:
                 self.block.experts = nn.ModuleList(map(_ConstantExpert, self.experts, outputs))
             elif self.experts is not None:
                 stack.enter_context(self.experts.register_forward_pre_hook(stop_here, prepend=True, with_kwargs=True))
-            seen.append(self.call())
-        return [leaf for leaf in tree_leaves(seen) if isinstance(leaf, Tensor)]
+            read = GATES_IN_OUTPUT.get(self.tap.site.router_class.__name__)
+            seen.append(read(self.call()) if read else self.call())
+        return [leaf for leaf in internals.tree_leaves(seen) if isinstance(leaf, Tensor)]
 
 
 def _read_gates(tensors: list[Tensor], forced: Tensor, num_experts: int) -> Tensor | None:
@@ -181,7 +243,11 @@ def _without_side_effects(block: nn.Module, device: torch.device) -> Iterator[No
     torch.set_autocast_cache_enabled(False)
     devices = [] if device.type == "cpu" else [device]
     try:
-        with torch.no_grad(), torch.random.fork_rng(devices, device_type=device.type), _disable_current_modes():
+        with (
+            torch.no_grad(),
+            torch.random.fork_rng(devices, device_type=device.type),
+            internals.without_dispatch_modes(),
+        ):
             yield
     finally:
         torch.set_autocast_cache_enabled(caching)

@@ -2,12 +2,14 @@
 
 import re
 from contextlib import ExitStack, contextmanager
+from functools import wraps
 
 import pytest
 import torch
 
-from replay.routing import UnsupportedRouter, families, find_routers, force_routes, record_routes
+from replay.routing import UnsupportedRouter, find_routers, force_routes, record_routes, verify
 from replay.routing.discovery import locate
+from replay.routing.taps import Tap
 from tests.families.catalog import FAMILIES, MULTIMODAL_CONFIGS, REFUSED, build, shared
 from tests.models import MOE_CONFIGS, restore_fp32_modules
 from tests.routing.helpers import assert_identical, logits_of, loss_of, random_routes, random_tokens, take_gradients
@@ -21,8 +23,41 @@ def test_the_catalog_is_complete():
     assert len(FAMILIES) >= 76
 
 
-def test_exactly_the_routers_tested_here_skip_the_check_on_first_use():
-    assert {site.router_class.__module__ for name in FAMILIES for site in locate(shared(name)).sites} == families.TESTED
+@every_family
+def test_every_family_passes_the_check_on_a_copy(name):
+    layers = locate(shared(name))
+    assert all(site.verify for site in layers.sites)
+    assert verify.verify_copies(layers.module, [Tap(site) for site in layers.sites]) == []
+
+
+def masking_in_place(router, hidden_states):
+    """DeepSeek-V2's rule with a group limit that replay cannot see through."""
+    logits = hidden_states.flatten(0, -2) @ router.weight.T
+    scores = logits.softmax(dim=-1).clone()
+    scores.masked_fill_(scores < scores.median(dim=1, keepdim=True).values, 0)
+    return logits, *scores.topk(router.top_k)
+
+
+@pytest.mark.parametrize("name", ["deepseek_v2", "qwen3_moe"])
+def test_a_change_in_transformers_that_would_zero_the_gates_is_refused(name, monkeypatch):
+    with record_routes(shared(name)):
+        logits_of(shared(name), TOKENS)
+    model = build(name)
+    router_class = locate(model).sites[0].router_class
+    changed = wraps(router_class.forward)(lambda *args: masking_in_place(*args))
+    monkeypatch.setattr(router_class, "forward", changed)
+    with pytest.raises(UnsupportedRouter, match="weight of zero"), force_routes(model, random_routes(model, TOKENS)):
+        logits_of(model, TOKENS)
+
+
+def test_the_check_of_a_stock_model_fires_no_hook_and_draws_no_random_number():
+    model, calls = build("qwen3_moe"), []
+    model.model.layers[0].mlp.gate.register_forward_hook(lambda *_: calls.append(1))
+    random_state = torch.get_rng_state()
+    with record_routes(model):
+        output = model(TOKENS, output_router_logits=True)
+    assert (len(calls), len(output.router_logits)) == (1, 3)
+    assert torch.equal(torch.get_rng_state(), random_state)
 
 
 @pytest.mark.parametrize("name", REFUSED)
@@ -148,13 +183,13 @@ def test_checkpointing_keeps_the_gradients(name, reentrant):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", sorted(FAMILIES.keys() - {"jetmoe", "llama4_text", "zaya"}))
+@every_family
 def test_a_family_of_the_usual_pattern_would_pass_as_a_stranger(name, monkeypatch):
     model = build(name)
     routes = random_routes(model, TOKENS)
     with force_routes(model, routes):
         expected = logits_and_gradients(model)
-    if not any(site.rule for site in locate(model).sites):
-        monkeypatch.setattr(families, "TESTED", frozenset())
+    monkeypatch.setattr(verify, "_verified", set())
+    monkeypatch.setattr(verify, "_STOCK_CODE", ())
     with force_routes(model, routes):
         assert_identical(logits_and_gradients(model), expected)

@@ -2,11 +2,13 @@
 
 import math
 from collections import Counter
+from unittest.mock import patch
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from benchmarks.operations import OperationCounter
 from replay.errors import ReplayError
 from replay.metrics import describe
 from replay.routing import force_routes, record_routes
@@ -183,6 +185,21 @@ class CountSynchronisations(TorchDispatchMode):
         self.count += masks or dynamic or torch.Tag.data_dependent_output in func.tags
         return func(*args, **(kwargs or {}))
 
+    def __enter__(self):
+        """A copy to the host waits too, but dispatches nothing for a tensor that is there already."""
+
+        def to_host(tensor):
+            self.count += 1
+            return tensor
+
+        self.copies = patch.object(torch.Tensor, "cpu", to_host)
+        self.copies.start()
+        return super().__enter__()
+
+    def __exit__(self, *error):
+        self.copies.stop()
+        return super().__exit__(*error)
+
 
 def test_nothing_waits_for_the_device(model):
     routes = random_routes(model, TOKENS)
@@ -195,3 +212,37 @@ def test_nothing_waits_for_the_device(model):
     with CountSynchronisations() as validating, force_routes(model, routes):
         logits_of(model, TOKENS)
     assert validating.count > stock.count
+
+
+@pytest.mark.parametrize(("checkpointing", "balancing"), [(False, False), (True, False), (False, True)])
+def test_forcing_adds_two_operations_to_a_layer_with_metrics_and_backward(checkpointing, balancing):
+    def added(layers):
+        model = tiny_model(num_hidden_layers=layers).train()
+        if checkpointing:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        routes = random_routes(model, TOKENS)
+        with OperationCounter() as stock:
+            logits_of(model, TOKENS).sum().backward()
+        model.zero_grad()
+        with OperationCounter() as ours, force_routes(model, routes, aligned=True, load_balancing=balancing) as run:
+            loss = logits_of(model, TOKENS).sum()
+            (loss + run.load_balancing_loss().sum() if balancing else loss).backward()
+            _ = run.metrics(WEIGHTS), run.routes, run.disagreement
+        return ours.counts.total() - stock.counts.total()
+
+    # The load-balancing loss is a second source of gradient for the scores, which costs an addition.
+    assert 0 < added(4) - added(2) <= 2 * (2 + balancing)
+
+
+def test_large_inputs_keep_no_scores_and_give_the_same_results(model, monkeypatch):
+    def results(balancing):
+        with force_routes(model, random_routes(model, TOKENS), load_balancing=balancing) as run:
+            logits_of(model, TOKENS)
+        kept = any(choice.scores is not None for choice in run._trace.choices)
+        return kept, dict(run.metrics(WEIGHTS).reduce()), run.load_balancing_loss(WEIGHTS) if balancing else None
+
+    _, metrics, loss = results(balancing=True)
+    for module in ("replay.routing.contexts", "replay.routing.run"):
+        monkeypatch.setattr(f"{module}.SCORES_AT_ONCE", 1)
+    assert results(balancing=False)[:2] == (False, pytest.approx(metrics))
+    torch.testing.assert_close(results(balancing=True)[2], loss)
