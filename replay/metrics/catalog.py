@@ -246,6 +246,7 @@ _TRAINING = (
     Entry("reward/min", "The lowest of those rewards.", "min"),
     Entry("reward/max", "The highest of those rewards.", "max"),
     Entry("reward/equal_groups", "Share of groups whose rewards are all equal, and so teach nothing."),
+    Entry("reward/failed_batches", "Calls on a whole batch that failed, and were repeated by sample.", "sum", _NONE),
     Entry("reward/function/*", "What one reward function returned, before its weight."),
     Entry("reward/logged/*", "What a reward function passed to `log_metric`."),
     Entry("reward/dropped_samples", "Samples dropped for want of a finite reward.", "sum", _NONE),

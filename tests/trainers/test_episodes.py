@@ -1,3 +1,6 @@
+import sys
+import time
+
 import datasets
 import pytest
 import torch
@@ -95,7 +98,9 @@ class Scripted:
 
 
 def play(sampler, content, environment="trainers.calculator:environment", count=1):
-    config = load_config(None, [f"rollout.environment={environment}", "rollout.max_turns=3"])
+    config = load_config(
+        None, [f"rollout.environment={environment}", "rollout.environment_timeout=1", "rollout.max_turns=3"]
+    )
     prompt = Prompt(content, list(b"Q:"), {"answer": "6"}, "row 1")
     return Player(config, sampler, TOKENIZER, [END], ["answer"]).play([(prompt, n) for n in range(count)], Sampling())
 
@@ -141,6 +146,16 @@ def test_a_failing_environment_or_sampler_loses_that_episode_alone():
         episodes, metrics = play(Scripted("go", "what", "go", "done", None), CHAT, f"{__name__}:picky", count=3)
     assert episodes[1:] == [None, None] and episodes[0].completion[1] == {"role": "tool", "content": "6"}
     assert metrics["rollout/environment_failures"] == 1
+
+
+def unruly(reply):
+    return {"hang": lambda: time.sleep(60), "exit": sys.exit, "done": lambda: None}[reply]()
+
+
+def test_an_environment_that_hangs_or_exits_loses_that_episode_alone():
+    with pytest.warns(ReplayWarning, match="environment_timeout"):
+        episodes, metrics = play(Scripted("hang", "exit", "done"), CHAT, f"{__name__}:unruly", count=3)
+    assert [each is None for each in episodes] == [True, True, False] and metrics["rollout/environment_failures"] == 2
 
 
 def test_an_environment_that_returns_something_else_is_named():

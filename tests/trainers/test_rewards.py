@@ -1,5 +1,9 @@
+import asyncio
 import math
+import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -42,9 +46,44 @@ def not_a_list(completions):
     return 1.0
 
 
-def reward(*names, weights="null"):
+def exits_on_b(completions):
+    return [sys.exit(0) if text == "b" else raises_on_b([text])[0] for text in completions]
+
+
+async def exits_on_b_async(completions):
+    return exits_on_b(completions)
+
+
+def huge_on_b(completions):
+    return [{"a": 1.0, "b": 10**400, "c": 3.0}[text] for text in completions]
+
+
+def hangs_on_b(completions):
+    try:
+        time.sleep(60 * ("b" in completions))
+    except Exception:
+        time.sleep(60)
+    return raises_on_b(completions)
+
+
+async def hangs_on_b_async(completions):
+    await asyncio.sleep(60 * ("b" in completions))
+    return raises_on_b(completions)
+
+
+def one_at_a_time(completions):
+    (text,) = completions
+    return [float(text == "b")]
+
+
+def reward(*names, weights="null", timeout=60):
     functions = ",".join(name if ":" in name else f"{__name__}:{name}" for name in names)
-    rewards = Rewards(load_config(None, [f"reward.functions=[{functions}]", f"reward.weights={weights}"]), ["level"])
+    rewards = Rewards(
+        load_config(
+            None, [f"reward.functions=[{functions}]", f"reward.weights={weights}", f"reward.timeout={timeout}"]
+        ),
+        ["level"],
+    )
     episodes = [
         Episode(Experience(tokens=[9, token], prompt_length=1, logprobs=[-1.0]), "q", text, {"level": 10})
         for token, text in enumerate("abc")
@@ -61,11 +100,35 @@ def test_functions_are_called_as_trl_calls_them_and_summed_by_weight():
     assert [episode.experience.info["seen"] for episode in episodes] == ["a", "b", "c"]
 
 
-@pytest.mark.parametrize(("name", "warning"), [("raises_on_b", "KeyError"), ("nan_on_b", "not finite")])
+@pytest.mark.parametrize(
+    ("name", "warning"),
+    [
+        ("raises_on_b", "KeyError"),
+        ("nan_on_b", "not finite"),
+        ("huge_on_b", "not finite"),
+        ("exits_on_b", "SystemExit"),
+        ("exits_on_b_async", "SystemExit"),
+    ],
+)
 def test_a_failing_reward_drops_that_sample_alone(name, warning):
     with pytest.warns(ReplayWarning, match=warning):
         values, metrics, _ = reward(name, "awaited")
     assert values == [3, None, 5] and metrics["reward/dropped_samples"] == 1
+
+
+@pytest.mark.parametrize("name", ["hangs_on_b", "hangs_on_b_async"])
+@pytest.mark.parametrize("ahead", [False, True])
+def test_a_reward_that_hangs_drops_that_sample_alone(name, ahead):
+    work = partial(reward, name, timeout=0.5)
+    with pytest.warns(ReplayWarning, match="TimedOut"), ThreadPoolExecutor(1) as thread:
+        values, metrics, _ = thread.submit(work).result() if ahead else work()
+    assert values == [1, None, 3] and metrics["reward/dropped_samples"] == 1
+
+
+def test_a_reward_that_fails_on_batches_alone_is_reported():
+    with pytest.warns(ReplayWarning, match="on a batch but on none of its samples"):
+        values, metrics, _ = reward("one_at_a_time")
+    assert values == [0, 1, 0] and metrics["reward/failed_batches"] == 1
 
 
 def test_a_sample_that_no_function_applies_to_is_dropped():
@@ -102,6 +165,34 @@ def test_the_maths_checker_compares_values():
     assert maths.correct(["0.00002", "0.002"], [2e-05, 2e-05]) == [1, 0]
     with pytest.raises(ValueError, match="None"):
         maths.correct(["1"], [None])
+
+
+@pytest.mark.parametrize(
+    ("reply", "answer", "expected"),
+    [
+        (r"<think>Perhaps \boxed{42}. No.</think> The answer is 41.", "42", 0),
+        (r"<think>Perhaps \boxed{41}. No.</think> The answer is 42.", "42", 1),
+        ("It could be 42</think> I cannot tell.", "42", 0),
+        ("[THINK]Let me try 42", "42", 0),
+        ("<|channel|>analysis<|message|>41<|channel|>final<|message|>42", "42", 1),
+        (r"2 \sqrt{3}", r"2\sqrt{3}", 1),
+        (r"2\sqrt{3}", "2", 0),
+        (r"So the answer is 1 - \sqrt{2}.", r"1-\sqrt2", 1),
+        (r"So the answer is 1 - \sqrt{2}.", "1", 0),
+        (r"The answer is **2^{10}**", "1024", 1),
+        (r"The point is (3, \frac{\pi}{2}).", r"\left(3, \frac{\pi}{2}\right)", 1),
+        (r"We have 6 \times 7, which is 42.", "42", 1),
+        (r"It is \(2\pi\).", r"\(2\pi\)", 1),
+        ("1 + x", "x+1", 1),
+        (r"\boxed{18.90}", r"\$18.90", 1),
+        ("It costs $5, or $18 for all.", "18", 1),
+        ("12 + 30 = 42", "42", 1),
+        ("1,200.", "1200", 1),
+        ("42 apples", "42", 1),
+    ],
+)
+def test_the_maths_checker_grades_the_final_answer_as_it_was_written(reply, answer, expected):
+    assert maths.correct([reply], [answer]) == [expected]
 
 
 def test_the_maths_checker_works_on_the_thread_that_samples_ahead():

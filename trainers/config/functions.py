@@ -1,54 +1,59 @@
 """Find and call the functions that a config names as `module:function`."""
 
-import asyncio
 import importlib
 import importlib.util
 import inspect
 import sys
-from collections.abc import Awaitable, Callable, Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from replay.errors import ReplayError
+from trainers.run.guard import awaited, within
 
 
 class UserFunction:
     """A reward or an environment. It is given only the keywords it takes, and may be `async`."""
 
-    def __init__(self, reference: str, setting: str) -> None:
+    def __init__(self, reference: str, setting: str, timeout: float | None = None) -> None:
+        self._timeout = timeout
         self.reference = reference
         self.name = reference.rpartition(":")[2]
         self._function = find_function(reference, setting)
-        self._parameters = inspect.signature(self._function).parameters
-        self._takes_anything = any(given.kind is given.VAR_KEYWORD for given in self._parameters.values())
+        parameters = inspect.signature(self._function).parameters.values()
+        self._parameters = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+        self._takes_anything = any(given.kind is given.VAR_KEYWORD for given in parameters)
 
     def check_keywords(self, available: Collection[str]) -> None:
         """Refuse now a function that every call would fail."""
         for name, given in self._parameters.items():
-            required = given.default is given.empty and given.kind not in (given.VAR_KEYWORD, given.VAR_POSITIONAL)
-            if required and name not in available:
+            if given.default is given.empty and _match(name, available) is None:
                 raise ReplayError(
                     f"{self.reference} needs {name!r}, but the data has no such column. "
                     f"It can be given: {', '.join(sorted(available))}."
                 )
 
+    def asks_for(self, keyword: str) -> bool:
+        return keyword in self._parameters
+
     def call_each(self, calls: Sequence[dict[str, Any]]) -> list[Any]:
-        """The result of each call, or the exception it raised. Calls to an `async` function overlap."""
-        results = [self._call(keywords) for keywords in calls]
-        if not any(map(inspect.isawaitable, results)):
-            return results
-        # A thread of its own, because this one may be running an event loop already, as in a notebook.
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(asyncio.run, _await_all(results)).result()
+        """The result of each call, or the exception that ended it, such as `TimedOut`. `async` calls overlap."""
+        return awaited([within(self._timeout, partial(self._call, keywords)) for keywords in calls], self._timeout)
 
     def _call(self, keywords: dict[str, Any]) -> Any:
-        taken = {name: value for name, value in keywords.items() if self._takes_anything or name in self._parameters}
-        try:
-            return self._function(**taken)
-        except Exception as error:
-            return error
+        named = {name: keywords[key] for name in self._parameters if (key := _match(name, keywords))}
+        result = self._function(**(keywords | named if self._takes_anything else named))
+        return list(result) if isinstance(result, Iterator) else result
+
+
+def _match(parameter: str, keywords: Collection[str]) -> str | None:
+    """The keyword for a parameter. A spreadsheet's `Answer` column serves a function's `answer`."""
+    if parameter in keywords:
+        return parameter
+    alike = [key for key in keywords if key.strip().lower() == parameter.lower()]
+    return alike[0] if len(alike) == 1 else None
 
 
 def find_function(reference: str, setting: str) -> Callable[..., Any]:
@@ -59,8 +64,8 @@ def find_function(reference: str, setting: str) -> Callable[..., Any]:
         raise ReplayError(f"{setting} has {reference!r}. Write it as module:function or path/to/file.py:function.")
     try:
         module = _import(home)
-    except (ImportError, OSError, SyntaxError) as error:
-        raise ReplayError(f"{setting} has {reference!r}, but {home} cannot be imported: {error}") from None
+    except (Exception, SystemExit) as error:
+        raise ReplayError(f"{setting} has {reference!r}, but {home} cannot be imported: {error!r}") from None
     function = getattr(module, name, None)
     if not callable(function):
         raise ReplayError(f"{setting} has {reference!r}, but {home} has no function {name!r}.")
@@ -84,10 +89,3 @@ def _import(home: str) -> ModuleType:
             del sys.modules[path]
             raise
     return sys.modules[path]
-
-
-async def _await_all(results: list[Any]) -> list[Any]:
-    async def settle(result: Awaitable[Any] | Any) -> Any:
-        return await result if inspect.isawaitable(result) else result
-
-    return await asyncio.gather(*map(settle, results), return_exceptions=True)

@@ -61,7 +61,7 @@ class DataConfig(Section):
     sampled_with: dict[str, Any] | None = None
     """Sampling settings of recorded rollouts that lack their request, such as {temperature: 0.7}."""
     prompts: str | None = None
-    """A data set: a hub name, a saved folder, or a JSON, JSONL, CSV or Parquet file."""
+    """A data set: a hub name, a saved folder, or a JSON, JSONL, CSV, TSV or Parquet file."""
     subset: str | None = None
     """The data set's configuration name on the hub."""
     split: str = "train"
@@ -97,6 +97,8 @@ class RolloutConfig(Section):
     """Keep tokens at least this likely, relative to the likeliest."""
     environment: str | None = None
     """`module:function` that answers each reply with the next message, or ends the episode."""
+    environment_timeout: float | None = Field(default=600.0, gt=0)
+    """Seconds that one call of the environment may take. Past that its episode is dropped and counted. null: never."""
     max_turns: int = Field(default=4, ge=1)
     """Most replies in an episode with an environment."""
     resample_rounds: int = Field(default=0, ge=0)
@@ -112,6 +114,8 @@ class RewardConfig(Section):
     """`module:function` each, as TRL calls them. Unset: recorded rewards, or else `trainers.maths:correct`."""
     weights: list[float] | None = None
     """One for each function. Unset: a plain sum."""
+    timeout: float | None = Field(default=600.0, gt=0)
+    """Seconds that one call of a reward function may take. Past that its sample is dropped and counted. null: never."""
 
     @model_validator(mode="after")
     def _one_weight_each(self) -> Self:

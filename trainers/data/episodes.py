@@ -1,5 +1,6 @@
 """Play prompts out against a sampler, for one turn or for several with an environment."""
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,12 +11,12 @@ from replay.metrics import Metrics
 from replay.rollouts import Experience, Sampling
 from replay.rollouts.experience import with_labels
 from replay.samplers import Request, Sampler, derive_seed
+from replay.values import located
 from trainers.config.functions import UserFunction
 from trainers.config.schema import Config
 from trainers.data.base import Episode, Messages
-from trainers.data.prompts import Prompt, as_text, render_chat
-
-_REPLY_MARKER = "@@the reply ends here@@"
+from trainers.data.chat import Renderer, as_text
+from trainers.data.prompts import Prompt
 
 
 @dataclass
@@ -42,10 +43,11 @@ class Player:
         self._config = config
         self._sampler = sampler
         self._tokenizer = tokenizer
+        self._renderer = Renderer(tokenizer, config.data.template_options)
         self._stop_tokens = stop_tokens
         self._warned = False
-        name = config.rollout.environment
-        self._environment = UserFunction(name, "rollout.environment") if name else None
+        name, timeout = config.rollout.environment, config.rollout.environment_timeout
+        self._environment = UserFunction(name, "rollout.environment", timeout) if name else None
         if self._environment is not None:
             self._environment.check_keywords({"reply", "messages", *columns})
 
@@ -86,7 +88,7 @@ class Player:
         return [each for each in dialogues if not each.lost and each.turns[-1].finish_reason != "length"]
 
     def _answer(self, environment: UserFunction, dialogues: list[_Dialogue]) -> list[_Dialogue]:
-        """Show the environment each reply, and return the dialogues that it continued."""
+        """Show the environment each reply, and return the dialogues that it continued and that still fit."""
         calls = [
             {**dialogue.prompt.columns, "reply": dialogue.messages[-1]["content"], "messages": dialogue.history}
             for dialogue in dialogues
@@ -98,24 +100,21 @@ class Player:
                 self._warn(f"{environment.reference} raised {answer!r}")
             elif answer is not None:
                 messages = _as_messages(answer, environment)
-                dialogue.tokens = dialogue.turns[-1].tokens.tolist() + self._bridge(dialogue, messages)
-                dialogue.messages += messages
-                answered.append(dialogue)
+                tokens = dialogue.turns[-1].tokens.tolist() + self._bridge(dialogue, messages)
+                if len(tokens) < (getattr(self._sampler, "context_length", None) or math.inf):
+                    dialogue.tokens, dialogue.messages = tokens, dialogue.messages + messages
+                    answered.append(dialogue)
+                else:
+                    dialogue.turns[-1] = with_labels(dialogue.turns[-1], finish_reason="length")
         return answered
 
     def _bridge(self, dialogue: _Dialogue, messages: Messages) -> list[int]:
         """The tokens between the last sampled one and the start of the next reply."""
         if isinstance(dialogue.prompt.content, str):
-            return self._tokenizer.encode("".join(each["content"] for each in messages), add_special_tokens=False)
-        # Templates rewrite earlier replies, dropping their reasoning, say. Only what follows the reply is taken.
-        marked = [*dialogue.history[:-1], {"role": "assistant", "content": _REPLY_MARKER}, *messages]
-        _, found, text = render_chat(self._tokenizer, marked, self._config.data).partition(_REPLY_MARKER)
-        if not found:
-            raise ReplayError("The model's chat template leaves earlier replies out, so turns cannot be joined.")
-        tokens = self._tokenizer.encode(text, add_special_tokens=False)
+            return self._renderer.continuation("".join(each["content"] for each in messages))
         last = int(dialogue.turns[-1].tokens[-1])
-        model_closed_its_turn = last in self._stop_tokens and last in tokens[:2]
-        return tokens[tokens.index(last) + 1 :] if model_closed_its_turn else tokens
+        with located(f"The environment's answer to {dialogue.prompt.origin}"):
+            return self._renderer.after_reply(dialogue.history[:-1], messages, last, self._stop_tokens)
 
     def _warn(self, what: str) -> None:
         if not self._warned:

@@ -1,16 +1,14 @@
 """Prompts from a data set, as token ids."""
 
+from copy import deepcopy
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from replay.errors import ReplayError
+from replay.values import located
 from trainers.config.schema import DataConfig
-from trainers.data.base import Messages
-
-_READERS = {".json": "from_json", ".jsonl": "from_json", ".csv": "from_csv", ".parquet": "from_parquet"}
+from trainers.data.chat import Messages, Renderer, as_text  # noqa: F401
+from trainers.data.tables import check_prompt_file, read_table  # noqa: F401
 
 
 @dataclass(frozen=True)
@@ -28,37 +26,42 @@ class Prompts:
         self._name = name
         self._config = config
         self._tokenizer = tokenizer
-        self._rows = _open_dataset(name, config.subset, split)
-        if config.prompt_column not in self._rows.column_names:
-            raise ReplayError(
-                f"{name} has no column {config.prompt_column!r}. Set data.prompt_column to one of: "
-                f"{', '.join(self._rows.column_names)}."
-            )
+        self._renderer = Renderer(tokenizer, config.template_options)
+        columns, self._rows, self._is_arrow = read_table(name, config.subset, split, config.prompt_column)
         if len(self._rows) == 0:
             raise ReplayError(f"{name} has no rows.")
-        for index, content in enumerate(self._rows[config.prompt_column]):
+        named = [column for column in columns if column == config.prompt_column]
+        named = named or [column for column in columns if column.strip().lower() == config.prompt_column.lower()]
+        if len(named) != 1:
+            raise ReplayError(
+                f"{name} has no column {config.prompt_column!r}. Set data.prompt_column to one of: "
+                f"{', '.join(columns):.500}."
+            )
+        self._column = named[0]
+        self.columns = [column for column in columns if column != self._column]
+        rows: Any = self._rows
+        for index, content in enumerate(rows[self._column] if self._is_arrow else (r.get(self._column) for r in rows)):
             self._check(index, content)
-        self.columns = [column for column in self._rows.column_names if column != config.prompt_column]
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def __getitem__(self, index: int) -> Prompt:
-        columns = dict(self._rows[index])
-        content = self._as_sent(columns.pop(self._config.prompt_column))
-        if isinstance(content, str):
-            tokens = self._tokenizer.encode(content)
-        else:
-            text = render_chat(self._tokenizer, content, self._config)
-            tokens = self._tokenizer.encode(text, add_special_tokens=False)
-        return Prompt(content, tokens, columns, self._origin(index))
+        row = self._rows[index]
+        columns = {name: row.get(name) for name in self.columns}
+        if self._is_arrow:
+            columns = {name: _without_nulls(value, _Struct) for name, value in columns.items()}
+        content = self._as_sent(row[self._column])
+        with located(self._origin(index)):
+            return Prompt(content, self._renderer.prompt(content), deepcopy(columns), self._origin(index))
 
     def _as_sent(self, content: str | Messages) -> str | Messages:
         if isinstance(content, str):
             if not self._config.chat:
                 return content
             content = [{"role": "user", "content": content}]
-        # Arrow gives every message the keys that any message has, and templates test for a key's presence.
+        # Templates test for a key's presence, and would write a null out as None.
+        content = _without_nulls(content, dict) if self._is_arrow else content
         messages = [{key: value for key, value in message.items() if value is not None} for message in content]
         if self._config.system_prompt is None or messages[0]["role"] == "system":
             return messages
@@ -83,38 +86,18 @@ class Prompts:
                 f"{self._origin(index)} is a chat, but the model has no chat template. "
                 "Use text prompts with data.chat=false, or an instruction-tuned model."
             )
+        if not isinstance(sent := self._as_sent(content), str):
+            bos = self._tokenizer.bos_token
+            with located(self._origin(index)):
+                if bos and any(str(message.get("content")).startswith(bos) for message in sent):
+                    raise ReplayError(
+                        f"It starts with the BOS token {bos}, so a chat template has been applied to it already. "
+                        "Give it as plain text with data.chat=false, or give the messages alone."
+                    )
+                self._renderer.checked(sent)
 
     def _origin(self, index: int) -> str:
         return f"{self._name} row {index + 1}"
-
-
-def as_text(tokenizer: Any, tokens: Tensor) -> str:
-    """What the model wrote, with no spaces tidied away."""
-    return tokenizer.decode(tokens.tolist(), skip_special_tokens=True, clean_up_tokenization_spaces=False)
-
-
-def render_chat(tokenizer: Any, messages: Messages, config: DataConfig) -> str:
-    """The conversation as text, up to where the model's next reply starts."""
-    from jinja2 import TemplateError
-
-    try:
-        return tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=True, **config.template_options
-        )
-    except (TemplateError, TypeError) as error:
-        roles = ", ".join(message["role"] for message in messages)
-        raise ReplayError(f"The model's chat template refuses a conversation of {roles}: {error}") from None
-
-
-def check_prompt_file(name: str) -> None:
-    """Passes whatever may be a folder or a hub name."""
-    path = Path(name)
-    if (_reader(path) or path.is_absolute()) and not path.exists():
-        raise ReplayError(f"There is no file {name}. Check data.prompts and evaluation.prompts.")
-    if path.is_file() and not _reader(path):
-        raise ReplayError(f"Cannot tell the format of {name}. A file of prompts ends in one of {', '.join(_READERS)}.")
-    if path.is_file() and not path.stat().st_size:
-        raise ReplayError(f"{name} has no rows.")
 
 
 def _is_message(turn: Any) -> bool:
@@ -124,23 +107,14 @@ def _is_message(turn: Any) -> bool:
     return turn.get("content") is not None or bool(turn.get("tool_calls"))
 
 
-def _reader(path: Path) -> str | None:
-    return next((_READERS[suffix] for suffix in path.suffixes[-2:] if suffix in _READERS), None)
+class _Struct(dict[str, Any]):
+    """Arrow cannot tell a key that a row lacked from a null that it had. So the key is absent, and reads as None."""
+
+    def __missing__(self, key: str) -> None:
+        return None
 
 
-def _open_dataset(name: str, subset: str | None, split: str) -> Any:
-    import datasets
-
-    check_prompt_file(name)
-    path = Path(name)
-    reader = _reader(path)
-    try:
-        if reader and path.is_file():
-            return getattr(datasets.Dataset, reader)(str(path))
-        if (path / "dataset_dict.json").exists():
-            return datasets.load_from_disk(str(path))[split]
-        if (path / "state.json").exists():
-            return datasets.load_from_disk(str(path))
-        return datasets.load_dataset(name, subset, split=split)
-    except Exception as error:  # datasets raises many types for a bad name or file, and wraps the telling one.
-        raise ReplayError(f"Cannot open the prompts {name} (split {split}): {error.__cause__ or error!r}") from None
+def _without_nulls(value: Any, kind: type[dict[str, Any]]) -> Any:
+    if isinstance(value, dict):
+        return kind({key: _without_nulls(item, kind) for key, item in value.items() if item is not None})
+    return [_without_nulls(item, kind) for item in value] if isinstance(value, list) else value

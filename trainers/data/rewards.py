@@ -9,34 +9,40 @@ from replay.errors import ReplayError, warn_once
 from replay.metrics import Metrics
 from replay.rollouts import Experience
 from replay.rollouts.experience import with_labels
+from replay.values import brief
 from trainers.config.functions import UserFunction
 from trainers.config.schema import Config
 from trainers.data.base import Episode
+from trainers.data.chat import tagged_reply
 
-MATHS = "trainers.maths:correct"
+MATHS = "trainers.tasks.maths:correct"
 _LARGEST_FLOAT32 = 3e38
-_KEYWORDS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+_DROPPED = "Such samples are dropped; reward/dropped_samples counts them."
+_RERUN = "Such batches are rewarded again sample by sample; reward/failed_batches counts them."
+_KEYWORDS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra", "tagged_replies")
 
 
 class Rewards:
     """The weighted sum of the configured functions.
 
     A function returns one value for each completion. `None` means that it does not apply. A sample is dropped if a
-    function raises on it or returns something that is not a finite number, or if no function applies.
+    function raises, exits or times out on it, or returns something that is not a finite number, or if no function applies.
     """
 
-    def __init__(self, config: Config, columns: Collection[str]) -> None:
-        self._functions = [UserFunction(name, "reward.functions") for name in config.reward.functions or [MATHS]]
+    def __init__(self, config: Config, columns: Collection[str], tokenizer: Any = None) -> None:
+        names = config.reward.functions or [MATHS]
+        self._functions = [UserFunction(name, "reward.functions", config.reward.timeout) for name in names]
+        self._tokenizer = tokenizer
         self._weights = config.reward.weights or [1.0] * len(self._functions)
         self._steps = config.steps
-        self._warned: set[str] = set()
+        self._warned: set[tuple[str, str]] = set()
         for function in self._functions:
             function.check_keywords({*_KEYWORDS, *columns})
 
     def __call__(self, episodes: Sequence[Episode], step: int) -> tuple[list[Experience | None], Metrics]:
         """The experiences with their rewards, and `None` in place of those that are dropped."""
         parts: list[list[float]] = [[] for _ in episodes]
-        metrics = Metrics()
+        metrics = Metrics.sum("reward/failed_batches", 0)
         for function, weight in zip(self._functions, self._weights, strict=True):
             values, logged = self._apply(function, episodes, step) if episodes else ([], Metrics())
             finite = [value for value in values if value is not None and math.isfinite(value)]
@@ -54,21 +60,35 @@ class Rewards:
         self, function: UserFunction, episodes: Sequence[Episode], step: int
     ) -> tuple[list[float | None], Metrics]:
         logged: list[Metrics] = []
-        [result] = function.call_each([self._keywords(episodes, step, logged)])
+        [result] = function.call_each([self._keywords(function, episodes, step, logged)])
         if not isinstance(result, Exception):
             return self._numbers(function, result, len(episodes)), sum(logged, Metrics())
         # One bad sample must not cost the others their reward.
-        logged = []
-        results = function.call_each([self._keywords([episode], step, logged) for episode in episodes])
-        return [self._numbers(function, result, 1)[0] for result in results], sum(logged, Metrics())
+        logged = [Metrics.sum("reward/failed_batches", 1)]
+        results = (
+            [result]
+            if len(episodes) == 1
+            else function.call_each([self._keywords(function, [episode], step, logged) for episode in episodes])
+        )
+        if not any(isinstance(each, Exception) for each in results):
+            self._warn(function, f"raised {result!r} on a batch but on none of its samples", _RERUN)
+        return [self._numbers(function, each, 1)[0] for each in results], sum(logged, Metrics())
 
-    def _keywords(self, episodes: Sequence[Episode], step: int, logged: list[Metrics]) -> dict[str, Any]:
+    def _keywords(
+        self, function: UserFunction, episodes: Sequence[Episode], step: int, logged: list[Metrics]
+    ) -> dict[str, Any]:
         def log_extra(column: str, values: Sequence[Any]) -> None:
             for episode, value in zip(episodes, values, strict=True):
                 episode.experience.info[column] = value
 
         names = dict.fromkeys(name for episode in episodes for name in episode.columns)
+        wants_tags = self._tokenizer is not None and function.asks_for("tagged_replies")
         return {
+            **(
+                {"tagged_replies": [tagged_reply(self._tokenizer, e.experience) for e in episodes]}
+                if wants_tags
+                else {}
+            ),
             **{name: [episode.columns.get(name) for episode in episodes] for name in names},
             "prompts": [episode.prompt for episode in episodes],
             "completions": [episode.completion for episode in episodes],
@@ -83,19 +103,26 @@ class Rewards:
             self._warn(function, f"raised {result!r}")
             return [math.nan] * count
         try:
-            values = [None if value is None else float(value) for value in result]
+            values = [None if value is None else _as_float(value) for value in result]
         except (TypeError, ValueError):
-            raise ReplayError(f"{function.reference} must return a list of numbers, not {result!r:.80}.") from None
+            raise ReplayError(f"{function.reference} must return a list of numbers, not {brief(result)}.") from None
         if len(values) != count:
             raise ReplayError(f"{function.reference} returned {len(values)} rewards for {count} completions.")
         if any(value is not None and not math.isfinite(value) for value in values):
-            self._warn(function, "returned a value that is not finite")
+            self._warn(function, "returned a value that is not finite in float32")
         return values
 
-    def _warn(self, function: UserFunction, what: str) -> None:
-        if function.reference not in self._warned:
-            self._warned.add(function.reference)
-            warn_once(f"{function.reference} {what}. Such samples are dropped; reward/dropped_samples counts them.")
+    def _warn(self, function: UserFunction, what: str, consequence: str = _DROPPED) -> None:
+        if (function.reference, consequence) not in self._warned:
+            self._warned.add((function.reference, consequence))
+            warn_once(f"{function.reference} {what}. {consequence}")
+
+
+def _as_float(value: Any) -> float:
+    try:
+        return float(value) if abs(float(value)) < _LARGEST_FLOAT32 else math.nan
+    except OverflowError:
+        return math.nan
 
 
 def all_equal(group: Sequence[Experience]) -> bool:

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import re
 import signal
 import threading
 from concurrent.futures import ProcessPoolExecutor
@@ -9,17 +10,50 @@ from decimal import Decimal
 from functools import cache
 from typing import Any
 
+_THINKING_STARTS = re.compile(r"[<\[◁](\w+:)?think\w*[>\]▷]|<\|channel\|>analysis", re.IGNORECASE)
+_THINKING_ENDS = re.compile(r"[<\[◁]/(\w+:)?think\w*[>\]▷]|<\|channel\|>final<\|message\|>", re.IGNORECASE)
+_DELIMITED = r"(?<!\\)\$\$.+?\$\$|(?<!\\)\$.+?(?<!\\)\$|\\\(.+?\\\)|(?<!\\)\\\[.+?\\\]"
+# Commands, lone letters, digits and signs, up to the end of a word or a sentence.
+_BARE = (
+    r"(?:\\[a-zA-Z]+(?:\{[a-zA-Z ]+\})?|\\[^a-zA-Z(\[]|(?<![a-zA-Z'])[a-zA-Z](?![a-zA-Z'])"
+    r"|[.,](?=\S)|, (?=[-\d\\(])|[-+*/=<>|!&^_{}()\[\]\d ])+"
+)
+_PIECES = re.compile(f"({_DELIMITED})|{_BARE}", re.DOTALL)
+_WORD = re.compile(r"(?<!\S)[a-zA-Z]{2,}[.,:!]?(?!\S)")
 
-def correct(completions: list[Any], answer: list[Any], **_: Any) -> list[float]:
-    """1 where the last reply states the `answer` column's value, and otherwise 0.
+
+def correct(
+    completions: list[Any], answer: list[Any], tagged_replies: list[str] | None = None, **_: Any
+) -> list[float]:
+    """1 where the last reply, after its thinking, states the `answer` column's value, and otherwise 0.
 
     An answer may be a number, LaTeX, or a worked solution that ends in `#### number`, as in GSM8K.
     """
-    replies = [reply if isinstance(reply, str) else reply[-1]["content"] for reply in completions]
+    texts = tagged_replies or [reply if isinstance(reply, str) else reply[-1]["content"] for reply in completions]
+    replies = list(map(_after_thinking, texts))
     if threading.current_thread() is threading.main_thread():
         return _compare(replies, answer)
     # Math-Verify bounds its time with signals, which only a main thread gets. Unbounded, 9^9^9^9 would hang the run.
     return _helper_process().submit(_compare, replies, answer).result()
+
+
+def _after_thinking(reply: str) -> str:
+    """Nothing, if the thinking was cut off."""
+    final = reply[max((end.end() for end in _THINKING_ENDS.finditer(reply)), default=0) :]
+    return "" if _THINKING_STARTS.search(final) else final.strip()
+
+
+def _delimited(reply: str) -> str:
+    """Put dollar signs round bare LaTeX, of which Math-Verify would read only a leading number."""
+
+    def wrapped(piece: re.Match[str]) -> str:
+        is_latex = not piece[1] and re.search(r"\\[a-zA-Z]|\^|[(\[].*\d.*,.*\d.*[)\]]", piece[0])
+        return f" ${piece[0].strip(' *')}$ " if is_latex else piece[0]
+
+    if "\\boxed" in reply:
+        return reply
+    is_one_expression = not (_WORD.search(reply) or re.search(rf"{_DELIMITED}|\n|(?<!\\)\$|[:#]|\*\*|</", reply))
+    return f"${reply.removesuffix('.')}$" if is_one_expression else _PIECES.sub(wrapped, reply)
 
 
 def _compare(replies: list[str], answers: list[Any]) -> list[float]:
@@ -30,10 +64,11 @@ def _compare(replies: list[str], answers: list[Any]) -> list[float]:
         # LaTeX would read the e of 1e-05 as Euler's number.
         written = format(Decimal(str(answer)), "f") if isinstance(answer, float) else str(answer)
         text = "" if answer is None else written.rpartition("####")[2].strip()
-        expected = parse(text if "$" in text or "\\boxed" in text else f"${text}$") if text else []
+        is_delimited = "\\boxed" in text or re.search(_DELIMITED, text, re.DOTALL)
+        expected = parse(text if is_delimited else f"${text.removeprefix('$')}$") if text else []
         if not expected:
             raise ValueError(f"the answer {answer!r} is not a mathematical expression")
-        rewards.append(float(verify(expected, parse(reply))))
+        rewards.append(float(reply == text or verify(expected, parse(_delimited(reply)))))
     return rewards
 
 
