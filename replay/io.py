@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all."""
+"""Write files that appear whole or not at all, and bound what is read from one at a time."""
 
 import os
 import secrets
@@ -8,6 +8,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 from replay.errors import ReplayError
+
+# A sample of 32k tokens with routes for 48 layers takes 21 MB from vLLM and 67 MB from SGLang.
+MAX_RECORD_BYTES = 2**29
 
 
 @contextmanager

@@ -11,6 +11,7 @@ import typer
 from replay.cli import options
 from replay.cli.terminal import printable
 from replay.errors import ReplayError
+from replay.io import MAX_RECORD_BYTES
 
 if TYPE_CHECKING:
     from replay.rollouts import Experience
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 Inputs = Annotated[list[Path], typer.Argument(metavar="IN...", help="Files, folders or globs of rollouts.")]
 Model = Annotated[str | None, typer.Option(help="Hub name, folder or config.json. SGLang's routes need it.")]
+MaxRecordBytes = Annotated[int, typer.Option(min=1, help="Refuse a file with a larger record, once decompressed.")]
 
 _MOST_LISTED = 5
 
@@ -35,6 +37,7 @@ def convert(
         list[str] | None, typer.Option(metavar="routes|support", help="Count a sample without this as bad.")
     ] = None,
     skip_bad: options.SkipBad = False,
+    max_record_bytes: MaxRecordBytes = MAX_RECORD_BYTES,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace OUT if it exists.")] = False,
 ) -> None:
     """Decode and validate rollouts, and save them as a Hugging Face dataset."""
@@ -46,7 +49,8 @@ def convert(
         raise ReplayError(f"{target} exists. Name another output, or pass --overwrite.")
     sampling = options.sampling_from(temperature, top_k, top_p, min_p)
     required: Any = require or ()
-    reader = Reader(inputs, options.config_from(model), sampling, logprob_kind, required, skip_bad)
+    config = options.config_from(model)
+    reader = Reader(inputs, config, sampling, logprob_kind, required, skip_bad, max_record_bytes=max_record_bytes)
     if any(target.resolve() == path.resolve() for path in reader.paths):
         raise ReplayError(f"{target} is both an input and the output. Name an output outside the inputs.")
     save(_with_progress(reader, "Converting"), out)
@@ -65,6 +69,7 @@ def inspect(
     min_p: options.MinP = None,
     logprob_kind: options.Kind = None,
     skip_bad: options.SkipBad = False,
+    max_record_bytes: MaxRecordBytes = MAX_RECORD_BYTES,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object instead of text.")] = False,
 ) -> None:
     """Show what rollouts hold, what they lack and which flag supplies it."""
@@ -72,7 +77,10 @@ def inspect(
     from replay.rollouts.summary import summarise
 
     sampling = options.sampling_from(temperature, top_k, top_p, min_p)
-    reader = Reader(inputs, options.config_from(model), sampling, logprob_kind, (), skip_bad, uneven_routes=True)
+    config = options.config_from(model)
+    reader = Reader(
+        inputs, config, sampling, logprob_kind, (), skip_bad, uneven_routes=True, max_record_bytes=max_record_bytes
+    )
     summary = {**summarise(_with_progress(reader, "Reading")), "skipped": reader.skipped}
     _list_skipped(reader.skipped)
     print(json.dumps(summary, indent=2) if as_json else printable(_as_text(summary)))
@@ -119,7 +127,7 @@ def _as_text(summary: dict[str, Any]) -> str:
         and f"{_tally(summary['route_shapes'])}; {summary['routes_recorded_share'] or 0:.1%} of positions",
         "support size": summary["support_size"]
         and f"{_spread(summary['support_size'])}; {summary['single_member_share']:.1%} have one member",
-        "top-k heads": summary["with_head"] and f"{summary['with_head']:,} experiences",
+        "top logprobs": summary["with_head"] and f"{summary['with_head']:,} experiences",
         "media or embeddings": summary["with_media"] and f"{summary['with_media']:,} experiences",
         "mean reward": summary["mean_reward"] is not None and f"{summary['mean_reward']:.4g}",
     }

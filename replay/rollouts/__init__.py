@@ -1,12 +1,10 @@
 """Rollouts as data: decode an engine's responses, join turns, store them and batch them. No model is involved."""
 
 from replay.rollouts.batch import Batch, collate
-from replay.rollouts.decoder import decode
-from replay.rollouts.experience import Experience
+from replay.rollouts.decoder import Recorder, decode
+from replay.rollouts.experience import Experience, Placeholder, WeightSpan
 from replay.rollouts.files.loading import load
 from replay.rollouts.files.saved import save
-from replay.rollouts.recorder import Recorder
-from replay.rollouts.spans import Placeholder, WeightSpan
 from replay.rollouts.support import Support
 from replay.rollouts.turns import join
 from replay.sampling import Sampling

@@ -1,21 +1,20 @@
-"""From an engine's response, whatever its form, to experiences."""
+"""Decode an engine's response or stream, whatever its form, into experiences."""
 
-from collections.abc import Collection, Iterable, Mapping
-from contextlib import nullcontext
-from copy import copy
+from collections.abc import AsyncIterator, Collection, Iterable, Iterator, Mapping
 from typing import Any, Literal
 
 from replay.errors import ReplayError, warn_once
 from replay.rollouts.advice import how_to_get
-from replay.rollouts.experience import Experience, LogprobKind, check_choice, relabel
-from replay.rollouts.formats import choices, prime, sglang, trinity
-from replay.rollouts.formats.complete import complete, settle_kind
-from replay.rollouts.formats.request import Request
-from replay.rollouts.formats.routes import ModelShape
-from replay.rollouts.formats.sample import CUT_OFF, UNFINISHED, Sample
+from replay.rollouts.experience import Experience, LogprobKind, check_choice, with_labels
+from replay.rollouts.formats import choices, sglang
+from replay.rollouts.formats.arrays import ModelShape
+from replay.rollouts.formats.draft import CUT_OFF, UNFINISHED, Draft, settle_kind, to_experience
+from replay.rollouts.formats.frameworks import is_trinity, read_renderers_result, read_trinity
+from replay.rollouts.formats.request import RequestBody
 from replay.rollouts.formats.streams import Assembler
-from replay.rollouts.formats.text import Text, collector_paused, parse_text
-from replay.rollouts.groups import label_siblings
+from replay.rollouts.formats.text import Text, parse_text
+from replay.rollouts.groups import group_siblings
+from replay.rollouts.support import is_replayed
 from replay.sampling import Sampling
 from replay.values import brief, first, get, located, untrusted
 
@@ -47,8 +46,91 @@ def decode(
     """
     decoder = Decoder(config, sampling, logprob_kind, require)
     experiences = decoder.decode(response, request)
-    decoder.check_routes_are_uniform()
+    if gap := decoder.route_gap():
+        raise ReplayError(gap)
     return experiences
+
+
+class Recorder:
+    """Wraps a synchronous or asynchronous stream and passes its chunks through untouched.
+
+        recorder = Recorder(client.chat.completions.create(**request), request=request)
+        for chunk in recorder:          # or `async for`
+            show(chunk)
+        experiences = recorder.experiences()
+
+    Chunks may be SDK or engine objects, dicts, lines or raw bytes. The other arguments are those of `decode`.
+    As a context manager, the recorder closes the stream on exit.
+    """
+
+    def __init__(
+        self,
+        stream: Any,
+        *,
+        request: Any = None,
+        config: Any = None,
+        sampling: Sampling | None = None,
+        logprob_kind: LogprobKind | None = None,
+        require: Collection[Record] = (),
+    ) -> None:
+        self._stream, self._request = stream, request
+        self._decoder = Decoder(config, sampling, logprob_kind, require)
+        self._assembler = Assembler()
+        self._chunks: Any = None
+        self._error: ReplayError | None = None
+
+    def experiences(self) -> list[Experience]:
+        """What has passed so far. A choice that has not ended has `finish_reason="unfinished"`.
+
+        A fault in the stream's data is raised here, so that it never interrupts the consumer.
+        """
+        if self._error is not None:
+            raise self._error
+        self._assembler.flush()
+        experiences = self._decoder.decode_assembled(self._assembler, self._request)
+        if gap := self._decoder.route_gap():
+            raise ReplayError(gap)
+        return experiences
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        if self._chunks is None:
+            self._chunks = iter(self._stream)
+        return self._record(next(self._chunks))
+
+    def __aiter__(self) -> AsyncIterator[Any]:
+        return self
+
+    async def __anext__(self) -> Any:
+        if self._chunks is None:
+            self._chunks = aiter(self._stream)
+        return self._record(await anext(self._chunks))
+
+    def __enter__(self) -> "Recorder":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if hasattr(self._stream, "close"):
+            self._stream.close()
+
+    async def __aenter__(self) -> "Recorder":
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        # Generators have aclose; the OpenAI SDK's streams have an asynchronous close.
+        close = getattr(self._stream, "aclose", None) or getattr(self._stream, "close", None)
+        if close is not None:
+            await close()
+
+    def _record(self, chunk: Any) -> Any:
+        if self._error is None:
+            try:
+                self._assembler.add(chunk)
+            except ReplayError as error:
+                self._error = error
+        return chunk
 
 
 class Decoder:
@@ -72,9 +154,7 @@ class Decoder:
             pairs = list(zip(response, request, strict=True)) or pairs
         experiences: list[Experience] = []
         for each, its_request in pairs:
-            # A live stream can take minutes, which is too long to go without the garbage collector.
-            with collector_paused() if isinstance(each, Text) else nullcontext():
-                experiences += self.decode_assembled(_assemble(each, origin), its_request, origin, len(experiences))
+            experiences += self.decode_assembled(_assemble(each, origin), its_request, origin, len(experiences))
         return experiences
 
     def decode_assembled(
@@ -85,36 +165,40 @@ class Decoder:
             requests = request if isinstance(request, list | tuple) else [request] * len(responses)
             if len(requests) != len(responses):
                 raise ReplayError(f"There are {len(requests)} requests for {len(responses)} responses.")
-            bodies = [Request.read(each) for each in requests]
+            bodies = [RequestBody.read(each) for each in requests]
         experiences: list[Experience] = []
         for response, body in zip(responses, bodies, strict=True):
             experiences += self._decode_response(response, body, origin, before + len(experiences), assembler.done)
         return experiences
 
     def fill_in(self, experience: Experience) -> Experience:
-        """Apply this decoder's settings to an experience that needed no decoding."""
-        self._check_required(experience)
-        sampling = experience.sampling or self._sampling
-        kind = experience.logprob_kind or self._logprob_kind
-        if (sampling, kind) != (experience.sampling, experience.logprob_kind):
-            relabel(experience, sampling=sampling, logprob_kind=kind or settle_kind(sampling))
-        return experience
+        """Check that `experience` has the required records, and give it this decoder's settings where it has none."""
+        present = {"routes": experience.routed_experts is not None, "support": is_replayed(experience.support)}
+        finished = experience.completion_length and experience.finish_reason not in CUT_OFF
+        for record in present:
+            if finished and record in self._require and not present[record]:
+                cure = how_to_get(record, experience.engine)
+                raise ReplayError(f"{experience.origin}: the response has no {record}. {cure}")
+        sampling, kind = experience.sampling or self._sampling, experience.logprob_kind or self._logprob_kind
+        if (sampling, kind) == (experience.sampling, experience.logprob_kind):
+            return experience
+        return with_labels(experience, sampling=sampling, logprob_kind=kind or settle_kind(sampling))
 
-    def check_routes_are_uniform(self) -> None:
-        """One endpoint of one server gives routes for all of its samples or for none, so a gap means they were lost."""
-        if "routes" in self._require:
-            return  # Each gap has been reported already.
+    def route_gap(self) -> str | None:
+        """Describe a sample that lost its routes, if any did: one endpoint gives them for all samples or for none."""
         for (engine, endpoint, has_routes), origin in self._first_seen.items():
-            if not has_routes and (engine, endpoint, True) in self._first_seen:
+            # If routes are required, each gap has been reported already.
+            if not has_routes and (engine, endpoint, True) in self._first_seen and "routes" not in self._require:
                 cure = how_to_get("routes", engine)
-                raise ReplayError(f"{origin}: routed_experts is missing, although other samples have it. {cure}")
+                return f"{origin}: routed_experts is missing, although other samples have it. {cure}"
+        return None
 
     def _decode_response(
         self, response: Any, body: Any, origin: str | None, before: int, done: bool
     ) -> list[Experience]:
         if isinstance(response, Experience):
             # It has the attributes of Trinity's, but read as one it would lose its support and its settings.
-            return [self.fill_in(copy(response))]
+            return [self.fill_in(response)]
         response_id = first(get(response, "request_id"), get(response, "id"))
         source = origin or (None if response_id is None else f"response {str(response_id)[:80]}")
         experiences = []
@@ -124,42 +208,29 @@ class Decoder:
                 experience = self._decode_part(response, part, body, place, where)
                 if experience.finish_reason == UNFINISHED:
                     _report_unfinished(done)
-            # Set last, so that an error quotes it only once.
-            relabel(experience, origin=where)
-            self._check_required(experience)
-            experiences.append(experience)
-        if not trinity.is_trinity(response):
-            with located(source):
-                _check_stream_is_whole(response, experiences)
-            label_siblings(experiences, response_id)
-        return experiences
+            # The origin is set last, so that an error quotes it only once.
+            experiences.append(self.fill_in(with_labels(experience, origin=where)))
+        if is_trinity(response):
+            return experiences
+        with located(source):
+            _check_stream_is_whole(response, experiences)
+        return group_siblings(experiences, response_id)
 
     def _decode_part(self, response: Any, part: Any, body: Any, place: int, where: str) -> Experience:
-        if trinity.is_trinity(response):
-            experience = trinity.read_experience(part, self._model)
-            kind = self._logprob_kind or settle_kind(self._sampling)
-            relabel(experience, sampling=self._sampling, logprob_kind=kind)
+        if is_trinity(response):
+            experience = read_trinity(part, self._model)
             if experience.action_mask.any():
                 self._first_seen.setdefault((None, "trinity", experience.routed_experts is not None), where)
             return experience
         if "index" in part:
-            request = Request(body, part["index"])
+            request = RequestBody(body, part["index"])
         else:
             # Only events number SGLang's samples. A plain list has their order, which holds only if it is whole.
-            request = Request(body, place, out_of=len(_parts(response)))
-        sample = _read(response, part, request)
-        if not sample.cut_off:
-            self._first_seen.setdefault((sample.engine, sample.endpoint, sample.routes is not None), where)
-        return complete(sample, request, self._model, self._sampling, self._logprob_kind)
-
-    def _check_required(self, experience: Experience) -> None:
-        if not experience.completion_length or experience.finish_reason in CUT_OFF:
-            return
-        has_mask = experience.support is not None and experience.support.replayed
-        for record, present in (("routes", experience.routed_experts is not None), ("support", has_mask)):
-            if record in self._require and not present:
-                cure = how_to_get(record, experience.engine)
-                raise ReplayError(f"{experience.origin}: the response has no {record}. {cure}")
+            request = RequestBody(body, place, out_of=len(_parts(response)))
+        draft = _read(response, part, request)
+        if not draft.cut_off:
+            self._first_seen.setdefault((draft.engine, draft.endpoint, draft.routes is not None), where)
+        return to_experience(draft, request, self._model, self._sampling, self._logprob_kind)
 
 
 def _assemble(response: Any, origin: str | None) -> Assembler:
@@ -181,7 +252,7 @@ def _chunks(response: Any) -> Iterable[Any]:
     if isinstance(response, Text):
         events = parse_text(response)
         return events[0] if len(events) == 1 and isinstance(events[0], list) else events
-    is_single = isinstance(response, Mapping) or hasattr(response, "model_dump") or trinity.is_trinity(response)
+    is_single = isinstance(response, Mapping) or hasattr(response, "model_dump") or is_trinity(response)
     if is_single or not isinstance(response, Iterable):
         return [response]
     return (chunk for each in response for chunk in (_chunks(each) if _is_http(each) else [each]))
@@ -193,16 +264,16 @@ def _is_http(response: Any) -> bool:
 
 def _parts(response: Any) -> list[Any]:
     """One entry per sample."""
-    if trinity.is_trinity(response) or get(response, "completion_ids") is not None:
+    if is_trinity(response) or get(response, "completion_ids") is not None:
         return [response]
     if "choices" in response:
         return [choice for _, choice in sorted(response["choices"].items())]
     return list(response["items"])
 
 
-def _read(response: Mapping, part: Mapping, request: Request) -> Sample:
+def _read(response: Mapping, part: Mapping, request: RequestBody) -> Draft:
     if "completion_ids" in response:
-        return prime.read_result(response)
+        return read_renderers_result(response)
     return choices.read_choice(response, part, request) if "choices" in response else sglang.read_item(part)
 
 

@@ -1,10 +1,11 @@
-"""One sampled sequence and everything recorded about how it was sampled."""
+"""`Experience`: one sampled sequence and everything recorded about how it was sampled."""
 
 import copy
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 import torch
@@ -13,10 +14,9 @@ from torch import Tensor
 from replay.errors import ReplayError
 from replay.rollouts.advice import how_to_get
 from replay.rollouts.routes import as_routes
-from replay.rollouts.spans import Placeholder, WeightSpan, as_placeholders, as_weight_spans
 from replay.rollouts.support import Support, check_holds_sampled
 from replay.sampling import Sampling
-from replay.values import any_tensor, brief, flags, floats, integer, located, tensor, token_ids
+from replay.values import any_tensor, as_list, brief, flags, floats, get, integer, located, tensor, token_ids
 
 LogprobKind = Literal["raw", "tempered", "processed"]
 Engine = Literal["vllm", "sglang"]
@@ -24,6 +24,35 @@ Engine = Literal["vllm", "sglang"]
 MAX_TOKENS = 2**24
 # vLLM's stand-in for -inf and NaN over HTTP. It passes a finiteness check and then overflows the ratio.
 LOGPROB_SENTINEL = -9999.0
+
+
+class WeightSpan(NamedTuple):
+    """Completion tokens `start` up to but not including `end` were sampled by the weights labelled `version`."""
+
+    version: str
+    start: int
+    end: int
+
+    @property
+    def step(self) -> int:
+        """The number that ends the label. Engines say "default" until the trainer first sets one: that is step 0."""
+        if self.version == "default":
+            return 0
+        number = re.search(r"(?<![0-9a-zA-Z.])[a-zA-Z]*([0-9]{1,15})$", self.version)
+        if number is None:
+            raise ReplayError(
+                f"Weight version {brief(self.version)} does not end in a step number, so its age is unknown. "
+                'Label weights like "12" or "step-12".'
+            )
+        return int(number[1])
+
+
+class Placeholder(NamedTuple):
+    """`length` tokens from position `offset` stand for one image, clip or sound; `is_embed` says which of them do."""
+
+    offset: int
+    length: int
+    is_embed: tuple[bool, ...] | None = None
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -119,11 +148,6 @@ class Experience:
         )
 
 
-def relabel(experience: Experience, **labels: Any) -> None:
-    vars(experience).update(labels)
-    vars(experience).update(_labels(experience))
-
-
 def with_labels(experience: Experience, **labels: Any) -> Experience:
     """A copy with other values in fields that are not tensors. `dataclasses.replace` would check the routes again."""
     labelled = copy.copy(experience)
@@ -196,7 +220,7 @@ def _media(given: Experience) -> dict[str, Any]:
         raise ReplayError("is_token_ids says that part of the prompt was embeddings: pass them as prompt_embeds.")
     return {
         "multi_modal_inputs": inputs or None,
-        "placeholders": as_placeholders(given.placeholders, len(given.tokens)),
+        "placeholders": _as_placeholders(given.placeholders, len(given.tokens)),
         "prompt_embeds": embeds,
         "is_token_ids": is_token_ids,
         "assistant_tokens_mask": _prompt_flags(given, "assistant_tokens_mask"),
@@ -246,3 +270,55 @@ def _check_one_per_completion_token(given: Experience, name: str, length: int) -
 
 def _unwrap_scalar(value: Any) -> Any:
     return value.item() if isinstance(value, torch.Tensor | np.ndarray | np.generic) and value.ndim == 0 else value
+
+
+def as_weight_spans(spans: Any, completion_length: int) -> tuple[WeightSpan, ...]:
+    result: list[WeightSpan] = []
+    for span in as_list(spans, "weight_versions"):
+        version, start, end = _fields(span, WeightSpan._fields)
+        if isinstance(version, bool) or not isinstance(version, str | int):
+            raise ReplayError(f"weight_versions needs spans of version, start and end, not {brief(span)}.")
+        start, end = integer(start, "A weight span's start"), integer(end, "A weight span's end")
+        if not (result[-1].end if result else 0) <= start <= end <= completion_length:
+            raise ReplayError(
+                f"weight_versions must be in order, without overlap and within the {completion_length} completion "
+                f"tokens, but one span is [{start}, {end})."
+            )
+        if start < end:
+            result.append(WeightSpan(str(version), start, end))
+    return tuple(result)
+
+
+def _as_placeholders(placeholders: Any, num_tokens: int) -> dict[str, tuple[Placeholder, ...]] | None:
+    if placeholders is None:
+        return None
+    if not isinstance(placeholders, Mapping):
+        raise ReplayError(f"placeholders must map a modality to its spans, not {brief(placeholders)}.")
+    result = {
+        str(modality): tuple(
+            _placeholder(span, num_tokens) for span in as_list(spans, "The placeholders of a modality")
+        )
+        for modality, spans in placeholders.items()
+    }
+    return {modality: spans for modality, spans in result.items() if spans} or None
+
+
+def _placeholder(span: Any, num_tokens: int) -> Placeholder:
+    offset, length, is_embed = _fields(span, Placeholder._fields)
+    offset, length = integer(offset, "A placeholder's offset"), integer(length, "A placeholder's length")
+    if offset + length > num_tokens:
+        raise ReplayError(
+            f"A placeholder covers positions {offset} to {offset + length - 1} of only {num_tokens} tokens. "
+            "Use the prompt ids that the engine returned, in which media are expanded."
+        )
+    if is_embed is not None:
+        is_embed = tuple(flags(is_embed, "is_embed").tolist())
+        if len(is_embed) != length:
+            raise ReplayError(f"A placeholder of {length} tokens has {len(is_embed)} is_embed flags.")
+    return Placeholder(offset, length, is_embed)
+
+
+def _fields(span: Any, names: tuple[str, ...]) -> list[Any]:
+    if isinstance(span, list | tuple):
+        return [*span, *[None] * len(names)][: len(names)]
+    return [get(span, name) for name in names]

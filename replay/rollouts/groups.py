@@ -1,12 +1,13 @@
 """Which samples answer the same prompt, and so have their rewards compared."""
 
 import hashlib
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from replay.rollouts.experience import Experience, relabel
+from replay.rollouts.experience import Experience, with_labels
 
 
 def group_of(experience: Experience) -> str | int:
@@ -14,7 +15,7 @@ def group_of(experience: Experience) -> str | int:
 
 
 def prompt_label(experience: Experience, *context: Any) -> str:
-    """Equal for equal prompts in an equal `context`. Ids alone do not tell one image or embedding from another."""
+    """A hash of the prompt and `context`. It covers images and embeddings, which ids alone do not tell apart."""
     tensors = {**(experience.multi_modal_inputs or {}), "prompt_embeds": experience.prompt_embeds}
     digest = hashlib.sha1(ascii(context).encode(), usedforsecurity=False)
     digest.update(experience.tokens.numpy()[: experience.prompt_length].data)
@@ -24,18 +25,17 @@ def prompt_label(experience: Experience, *context: Any) -> str:
     return digest.hexdigest()[:16]
 
 
-def label_siblings(experiences: Iterable[Experience], response_id: Any) -> None:
-    """Give the samples of each prompt a label that differs between responses and not between runs.
+def group_siblings(experiences: Sequence[Experience], response_id: Any) -> list[Experience]:
+    """Give the samples of each prompt in one response a group that differs between responses and not between runs.
 
     A lone sample gets none: its siblings came from other requests, and a group of one would have no advantage.
     """
-    groups: dict[str, list[Experience]] = {}
-    for experience in experiences:
-        groups.setdefault(prompt_label(experience, response_id), []).append(experience)
-    for label, group in groups.items():
-        if len(group) > 1:
-            digest = hashlib.sha1(label.encode(), usedforsecurity=False)
-            for experience in group:
-                digest.update(experience.tokens.numpy()[experience.prompt_length :].data)
-            for experience in group:
-                relabel(experience, group=digest.hexdigest()[:16])
+    prompts = [prompt_label(experience, response_id) for experience in experiences]
+    digests = {prompt: hashlib.sha1(prompt.encode(), usedforsecurity=False) for prompt in prompts}
+    for prompt, experience in zip(prompts, experiences, strict=True):
+        digests[prompt].update(experience.tokens.numpy()[experience.prompt_length :].data)
+    counts = Counter(prompts)
+    return [
+        with_labels(experience, group=digests[prompt].hexdigest()[:16]) if counts[prompt] > 1 else experience
+        for prompt, experience in zip(prompts, experiences, strict=True)
+    ]

@@ -12,6 +12,7 @@ from replay.rollouts.advice import how_to_get
 from replay.rollouts.experience import Experience
 from replay.rollouts.groups import group_of
 from replay.rollouts.routes import NOT_RECORDED
+from replay.rollouts.support import is_replayed
 from replay.sampling import Sampling
 
 _CURES = {
@@ -67,7 +68,7 @@ def _totals(experience: Experience) -> dict[str, int]:
         "with_routes": routes is not None,
         "rows": len(experience.tokens) - 1,
         "recorded_rows": 0 if routes is None else int((routes[..., 0] != NOT_RECORDED).any(dim=1).sum()),
-        "with_support": support is not None and support.replayed,
+        "with_support": is_replayed(support),
         "with_head": support is not None and not support.replayed,
         "with_media": bool(experience.multi_modal_inputs or experience.placeholders)
         or experience.prompt_embeds is not None,
@@ -77,7 +78,7 @@ def _totals(experience: Experience) -> dict[str, int]:
 
 def _labels(experience: Experience) -> dict[str, Any]:
     routes, support = experience.routed_experts, experience.support
-    sizes = support.counts.numpy() if support is not None and support.replayed else np.zeros(0, int)
+    sizes = support.counts.numpy() if is_replayed(support) else np.zeros(0, int)
     return {
         "prompt": [experience.prompt_length],
         "completion": [experience.completion_length],
@@ -95,10 +96,10 @@ def _labels(experience: Experience) -> dict[str, Any]:
 def _missing(experience: Experience) -> Iterator[str]:
     if not experience.completion_length:
         return
-    has_mask = experience.support is not None and experience.support.replayed
     lacks = {
         "routes": experience.routed_experts is None,
-        "support": not has_mask and (experience.sampling is None or experience.sampling.truncates),
+        "support": not is_replayed(experience.support)
+        and (experience.sampling is None or experience.sampling.truncates),
         "weight versions": not experience.weight_versions,
         "sampling settings": experience.sampling is None,
         "logprob kind": experience.logprob_kind is None,

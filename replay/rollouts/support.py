@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -21,7 +21,7 @@ class Support:
         ids: [M] int32, the rows laid end to end. Order within a row means nothing.
         counts: [rows] int32 row lengths. An empty row was not recorded, and stands for the whole vocabulary.
         logprobs: [M] the sampler's logprob of each member (NaN where not recorded), or None.
-        replayed: True for the exact set sampled from. False for a top-k head, which never restricts a softmax.
+        replayed: True for the exact set sampled from. False for top logprobs, which never restrict a softmax.
     """
 
     ids: Tensor
@@ -41,7 +41,9 @@ class Support:
             if len(logprobs) != len(ids):
                 raise ReplayError(f"The support has {len(ids)} ids but {len(logprobs)} logprobs.")
         if not isinstance(replayed, bool | np.bool_):
-            raise ReplayError(f"replayed must be True (a mask) or False (a top-k head), not {brief(replayed)}.")
+            raise ReplayError(
+                f"replayed must be True (the set sampled from) or False (top logprobs), not {brief(replayed)}."
+            )
         counts = counts.astype(np.int32, copy=False)
         _check_distinct(ids, counts)
         vars(self).update(
@@ -51,10 +53,10 @@ class Support:
     @classmethod
     def from_rows(cls, rows: Iterable[Any], logprobs: Iterable[Any] | None = None, replayed: bool = True) -> "Support":
         """From one list, array or tensor of ids per token, and optionally of logprobs in the same layout."""
-        ids, counts = flatten_rows(rows, "The support")
+        ids, counts = _flatten_rows(rows, "The support")
         if logprobs is None:
             return cls(ids, counts, None, replayed)
-        values, value_counts = flatten_rows(logprobs, "The support's logprobs")
+        values, value_counts = _flatten_rows(logprobs, "The support's logprobs")
         if value_counts != counts:
             raise ReplayError("The support's logprobs must have the same row lengths as its ids.")
         return cls(ids, counts, values, replayed)
@@ -66,7 +68,7 @@ class Support:
 
     @classmethod
     def concat(cls, supports: Iterable["Support"]) -> "Support":
-        """The rows of each in turn. The result is a mask only if no part with any members is a head."""
+        """The rows of each in turn. The result is `replayed` only if every part that has members is."""
         parts = [cls.empty(0), *supports]
         logprobs = None
         if any(part.logprobs is not None for part in parts):
@@ -93,7 +95,7 @@ class Support:
 
     @classmethod
     def _of_valid(cls, ids: Tensor, counts: Tensor, logprobs: Tensor | None, replayed: bool) -> "Support":
-        """Parts of valid supports are valid, and checking them again would cost a sort per micro-batch."""
+        """Build one from parts of valid supports, without the checks, which would cost a sort per micro-batch."""
         support = object.__new__(cls)
         vars(support).update(ids=ids, counts=counts, logprobs=logprobs, replayed=replayed)
         return support
@@ -102,7 +104,12 @@ class Support:
         return torch.full((len(self.ids),), torch.nan, dtype=torch.float32) if self.logprobs is None else self.logprobs
 
 
-def flatten_rows(rows: Any, name: str) -> tuple[Any, list[int]]:
+def is_replayed(support: Support | None) -> TypeGuard[Support]:
+    """Whether `support` holds the sets that were sampled from, and not only top logprobs."""
+    return support is not None and support.replayed
+
+
+def _flatten_rows(rows: Any, name: str) -> tuple[Any, list[int]]:
     """The rows end to end, and their lengths."""
     try:
         rows = list(rows)
@@ -132,7 +139,7 @@ def check_holds_sampled(support: Support, completion: np.ndarray) -> None:
     row = int(lacking.argmax())
     raise ReplayError(
         f"Completion token {row} (id {completion[row]}) is outside its recorded support, so the rows do not belong "
-        "to these tokens. If they are the top-k candidates rather than the sampling mask, set replayed=False."
+        "to these tokens. If they are top logprobs rather than the set sampled from, set replayed=False."
     )
 
 

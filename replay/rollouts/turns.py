@@ -9,10 +9,9 @@ from torch import Tensor
 
 from replay.errors import ReplayError, warn_once
 from replay.rollouts.advice import how_to_get
-from replay.rollouts.experience import Experience
+from replay.rollouts.experience import Experience, WeightSpan
 from replay.rollouts.groups import prompt_label
 from replay.rollouts.routes import NOT_RECORDED
-from replay.rollouts.spans import WeightSpan
 from replay.rollouts.support import Support
 from replay.values import brief, first, located
 

@@ -111,3 +111,11 @@ def test_a_terminal_gets_a_progress_bar(run, tmp_path, monkeypatch):
     _, output, errors = run("inspect", "a.jsonl", "--json")
     assert "100%" in errors
     assert json.loads(output)["experiences"] == 1
+
+
+@pytest.mark.parametrize("command", [("inspect", "a.jsonl"), ("convert", "a.jsonl", "out")])
+def test_the_limit_for_a_record_is_a_flag(command, run, tmp_path):
+    (tmp_path / "a.jsonl").write_text(RECORD)
+    status, _, errors = run(*command, "--max-record-bytes", len(RECORD) - 1)
+    assert (status, "--max-record-bytes" in errors) == (2, True)
+    assert run(*command, "--max-record-bytes", len(RECORD))[0] == 0

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from replay import Experience
-from replay.rollouts.files.rows import COLUMNS
+from replay.rollouts.files.saved import COLUMNS
 
 ROOT = Path(__file__).parents[2]
 

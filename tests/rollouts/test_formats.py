@@ -387,3 +387,10 @@ def test_an_experience_passes_through_whole():
     given = p.experience(sampling=Sampling(0.7), finish_reason="stop")
     p.assert_same(replay.decode([given]), [given])
     assert (decode_one(given, logprob_kind="raw").logprob_kind, given.logprob_kind) == ("raw", None)
+
+
+def test_an_sglang_chat_stream_that_left_out_a_logprob_names_the_cure():
+    choice = {"delta": {}, "logprobs": {"content": [{"token": "x", "logprob": -1}]}, "finish_reason": "stop"}
+    late = {"id": "c", "choices": [], "sglext": {"input_ids": p.PROMPT, "output_ids": [p.COMPLETION]}}
+    with pytest.raises(replay.ReplayError, match=r"1 logprobs for 2.*adds no text.*Use /generate"):
+        replay.decode([{"id": "c", "choices": [choice]}, late], request=CHAT_REQUEST)

@@ -54,3 +54,25 @@ def test_episodes_of_one_prompt_stay_together_whatever_media_come_later():
 def test_trinity_records_keep_their_task(tmp_path):
     record = {"tokens": [1, 2], "prompt_length": 1, "logprobs": [-1]}
     assert groups(load(tmp_path, [{**record, "eid": {"batch": 1, "task": task}} for task in (1, 2, 1)])) == [0, 1, 0]
+
+
+def test_no_experience_changes_once_it_is_built(tmp_path, monkeypatch):
+    built, validate = [], replay.Experience.__post_init__
+
+    def validate_and_remember(experience):
+        validate(experience)
+        built.append((experience, {**vars(experience), "info": dict(experience.info)}))
+
+    monkeypatch.setattr(replay.Experience, "__post_init__", validate_and_remember)
+    siblings = {"choices": [p.vllm_choice(), p.vllm_choice(index=1)]}
+    trinity = {"tokens": [1, 2], "prompt_length": 1, "logprobs": [-1]}
+    loaded = load(tmp_path, [{"request": p.vllm_request(), "response": siblings, "reward": 1, "note": "a"}, trinity])
+    replay.save(loaded, tmp_path / "saved")
+    reloaded = replay.load(tmp_path / "saved", sampling=replay.Sampling(0.5))[:]
+    decoded = replay.decode([p.experience(), *loaded], logprob_kind="raw")
+    assert groups(reloaded) == groups(decoded[1:]) == [0, 0, 1]
+    assert (reloaded[2].sampling.temperature, decoded[3].logprob_kind) == (0.5, "raw")
+    assert (loaded[2].sampling, loaded[2].logprob_kind, len(built)) == (None, None, 7)
+    for experience, fields in built:
+        assert vars(experience)["info"] == fields.pop("info")
+        assert [name for name, value in fields.items() if vars(experience)[name] is not value] == []

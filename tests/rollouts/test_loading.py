@@ -7,6 +7,7 @@ import lzma
 import tracemalloc
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import replay
@@ -40,6 +41,7 @@ SPELLINGS = {
     "gzip in members": b"".join(gzip.compress(f"{line}\n".encode()) for line in LINES),
     "xz": lzma.compress(PRETTY.encode("utf-8-sig")),
     "bzip2": bz2.compress(JSONL.encode()),
+    "zstd": pa.compress(JSONL.encode(), "zstd", asbytes=True),
     "bodies as text": "\n".join(
         json.dumps({**record, "request": json.dumps(record["request"]), "response": p.sse([record["response"]])})
         for record in RECORDS
@@ -64,6 +66,17 @@ def test_every_spelling_gives_the_same_experiences(spelling, write):
     plain = replay.load(write(JSONL))
     assert [(each.reward, each.info) for each in plain] == [(last, {"answer": "é ✓ \u2028"}) for last in (1, 2, 3)]
     assert_same(replay.load(write(SPELLINGS[spelling], "other.txt")), plain)
+
+
+@pytest.mark.parametrize("name", ["rollouts.jsonl.gz", "rollouts.jsonl.xz"])
+@pytest.mark.parametrize("spelling", ["bom", "bzip2"])
+def test_the_content_and_not_the_name_says_how_a_file_is_compressed(name, spelling, write):
+    assert_same(replay.load(write(SPELLINGS[spelling], name)), replay.load(write(JSONL)))
+
+
+def test_an_array_may_hold_whatever_python_writes(write):
+    extra = {"floor": float("-inf"), "half a character": "\ud83d", "seed": 2**80}
+    assert replay.load(write(json.dumps([{**RECORDS[0], "answer": extra}], indent=1)))[0].info == {"answer": extra}
 
 
 def test_values_may_straddle_the_readers_blocks(write, monkeypatch):

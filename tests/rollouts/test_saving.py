@@ -6,7 +6,7 @@ import torch
 
 import replay
 from replay import ReplayError, Sampling, Support
-from replay.rollouts.files import rows, saved
+from replay.rollouts.files import saved
 from tests.models import DATA, GRANITE_ROLLOUTS
 from tests.rollouts.payloads import ROUTES, assert_same, experience
 
@@ -87,8 +87,8 @@ def test_datasets_opens_the_files_and_what_it_writes_back_loads(tmp_path):
 
 def test_loading_maps_the_file_and_decodes_only_what_is_asked_for(granite, tmp_path, monkeypatch):
     replay.save(granite, tmp_path)
-    decoded, from_row = [], rows.from_row
-    monkeypatch.setattr(rows, "from_row", lambda row: decoded.append(row) or from_row(row))
+    decoded, from_row = [], saved.from_row
+    monkeypatch.setattr(saved, "from_row", lambda row: decoded.append(row) or from_row(row))
     before = pa.total_allocated_bytes()
     loaded = replay.load(tmp_path)
     assert (len(loaded), len(decoded)) == (64, 0)
@@ -153,7 +153,7 @@ def test_files_that_cannot_be_trusted_are_refused(tmp_path, monkeypatch):
     with pytest.raises(ReplayError, match=r"not written by replay\.save"):
         replay.load(path)
     with monkeypatch.context() as patch:
-        patch.setattr(rows, "FORMAT_VERSION", 2)
+        patch.setattr(saved, "FORMAT_VERSION", 2)
         replay.save([experience()], path)
     with pytest.raises(ReplayError, match=r"version 2.*Upgrade"):
         replay.load(path)

@@ -1,26 +1,33 @@
-"""Read rollouts from files of any supported kind."""
+"""`load`: find rollout files of any supported kind and read their experiences."""
 
+import glob
+import os
+import re
 import warnings
 from bisect import bisect_right
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from pathlib import Path
-from typing import IO, Any, overload
+from typing import Any, BinaryIO, overload
 
 from replay.errors import ReplayError, ReplayWarning
+from replay.io import MAX_RECORD_BYTES
 from replay.rollouts.decoder import Decoder, Record
-from replay.rollouts.experience import Experience, LogprobKind, relabel
-from replay.rollouts.files.paths import PathLike, find_files, request_beside
-from replay.rollouts.files.records import Entry, is_stream_chunk, read_entries
-from replay.rollouts.files.saved import SavedFile, is_saved
-from replay.rollouts.formats.request import Request, media_in
+from replay.rollouts.experience import Experience, LogprobKind, with_labels
+from replay.rollouts.files.records import Entry, check_size, is_stream_chunk, read_entries
+from replay.rollouts.files.saved import PathLike, SavedFile, is_saved
+from replay.rollouts.formats.frameworks import is_trinity
+from replay.rollouts.formats.request import RequestBody, media_in
 from replay.rollouts.formats.text import parse_text
-from replay.rollouts.formats.trinity import is_trinity
 from replay.rollouts.groups import prompt_label
 from replay.sampling import Sampling
-from replay.values import brief, first, get, located
+from replay.values import brief, first, get, located, untrusted
 
 _RECORD_FIELDS = ("request", "response", "reward", "rewards", "group")
+_READABLE = re.compile(r"\.(arrow|parquet|(jsonl?|ndjson|sse)(\.(gz|xz|bz2|zst))?)$", re.IGNORECASE)
+_RESPONSE = re.compile(r"\.response\.(json|sse)$")
+# Written beside the data by `datasets`.
+_SIDE_FILE = re.compile(r"(dataset_info|dataset_dict|state)\.json|cache-[0-9a-f]{16}\w*\.arrow")
 
 
 def load(
@@ -31,6 +38,7 @@ def load(
     logprob_kind: LogprobKind | None = None,
     require: Collection[Record] = (),
     skip_bad: bool = False,
+    max_record_bytes: int = MAX_RECORD_BYTES,
 ) -> "Rollouts":
     """The experiences in a file, a folder, a glob, or a list of those.
 
@@ -40,13 +48,10 @@ def load(
     Args:
         config, sampling, logprob_kind, require: as for `decode`.
         skip_bad: leave out records that cannot be decoded, and list them in the result's `skipped`.
+        max_record_bytes: refuse a file in which one record takes more than this once it is decompressed.
     """
-    reader = Reader(path, config, sampling, logprob_kind, require, skip_bad)
-    parts = [part if isinstance(part, Sequence) else list(part) for part in reader.files()]
-    if reader.skipped:
-        message = f"Skipped {len(reader.skipped)} bad record(s). The first: {reader.skipped[0]}"
-        warnings.warn(message, ReplayWarning, stacklevel=2)
-    return Rollouts(parts, tuple(reader.skipped))
+    reader = Reader(path, config, sampling, logprob_kind, require, skip_bad, max_record_bytes=max_record_bytes)
+    return reader.load()
 
 
 class Rollouts(Sequence[Experience]):
@@ -87,52 +92,64 @@ class Rollouts(Sequence[Experience]):
 class Reader:
     """Iterates over the experiences of some files while holding one record at a time.
 
-    `uneven_routes` accepts a file in which only some samples have routes.
+    It takes the arguments of `load`. `uneven_routes` accepts a file in which only some samples have routes.
     """
 
     def __init__(
         self,
         path: PathLike | Iterable[PathLike],
-        config: Any,
-        sampling: Sampling | None,
-        logprob_kind: LogprobKind | None,
-        require: Collection[Record],
-        skip_bad: bool,
+        config: Any = None,
+        sampling: Sampling | None = None,
+        logprob_kind: LogprobKind | None = None,
+        require: Collection[Record] = (),
+        skip_bad: bool = False,
         uneven_routes: bool = False,
+        max_record_bytes: int = MAX_RECORD_BYTES,
     ) -> None:
-        self.paths = find_files(path)
+        if type(max_record_bytes) is not int or max_record_bytes < 1:
+            raise ReplayError(f"max_record_bytes must be a positive integer, not {brief(max_record_bytes)}.")
+        self.paths = _find_files(path)
         self.skipped: list[str] = []
-        self.bytes_read = self.experiences_read = 0
-        self._settings, self._skip_bad = (config, sampling, logprob_kind, require), skip_bad
-        self._uneven_routes, self._records_read = uneven_routes, 0
+        self.bytes_read = self.experiences_read = self._records_read = 0
+        self._settings = config, sampling, logprob_kind, require
+        self._skip_bad, self._uneven_routes, self._limit = skip_bad, uneven_routes, max_record_bytes
 
     def __iter__(self) -> Iterator[Experience]:
         for part in self.files():
             for experience in part:
-                if isinstance(part, _FilledIn):
+                if isinstance(part, SavedFile):
                     self.bytes_read += part.bytes_per_row
                 self.experiences_read += 1
                 yield experience
+
+    def load(self) -> Rollouts:
+        """Decode the text files now and map the saved ones."""
+        parts = [part if isinstance(part, Sequence) else list(part) for part in self.files()]
+        if self.skipped:
+            message = f"Skipped {len(self.skipped):,} bad record(s). The first: {self.skipped[0]}"
+            warnings.warn(message, ReplayWarning, stacklevel=3)
+        return Rollouts(parts, tuple(self.skipped))
 
     def files(self) -> Iterator[Iterable[Experience]]:
         """Each file's experiences: a sequence for the saved form, and otherwise an iterator to use up at once."""
         for number, path in enumerate(self.paths):
             decoder, before = Decoder(*self._settings), self.bytes_read
             with _open(path) as file:
-                start = file.peek(8)[:8]
-                if is_saved(start):
-                    yield _FilledIn(path, start, decoder, self.skipped if self._skip_bad else None)
+                if is_saved(file.peek(4)):
+                    saved = SavedFile(path, self._limit, decoder.fill_in)
+                    self.skipped += saved.drop_bad_rows() if self._skip_bad else []
+                    yield saved
                 else:
                     yield self._read_text(file, path, number, decoder)
             self.bytes_read = before + path.stat().st_size
 
-    def _read_text(self, file: IO[bytes], path: Path, number: int, decoder: Decoder) -> Iterator[Experience]:
-        before, records_before = self.bytes_read, self._records_read
-        request = None
-        if request_path := request_beside(path):
+    def _read_text(self, file: BinaryIO, path: Path, number: int, decoder: Decoder) -> Iterator[Experience]:
+        before, records_before, request = self.bytes_read, self._records_read, None
+        if request_path := _request_beside(path):
+            check_size(request_path.stat().st_size, self._limit, str(request_path))
             with _open(request_path) as request_file:
                 request = request_file.read()
-        for entry in read_entries(file, str(path), whole=request is not None):
+        for entry in read_entries(file, str(path), self._limit, whole=request is not None):
             self._records_read += 1
             self.bytes_read = before + file.tell()
             try:
@@ -143,77 +160,47 @@ class Reader:
                 self.skipped.append(str(error))
         if self._records_read == records_before and len(self.paths) == 1:
             raise ReplayError(f"{path} is empty.")
-        if not self._uneven_routes:
-            self._check_routes(decoder)
-
-    def _check_routes(self, decoder: Decoder) -> None:
-        try:
-            decoder.check_routes_are_uniform()
-        except ReplayError as error:
+        if not self._uneven_routes and (gap := decoder.route_gap()):
             if not self._skip_bad:
-                raise
-            warnings.warn(f'{error} To skip such records, pass require=["routes"].', ReplayWarning, stacklevel=2)
+                raise ReplayError(gap)
+            warnings.warn(f'{gap} To skip such records, pass require=["routes"].', ReplayWarning, stacklevel=2)
 
     def _decode_entry(self, entry: Entry, request: Any, file_number: int, decoder: Decoder) -> list[Experience]:
         with located(entry.place):
             record = _as_record(entry.value)
         response, request = record["response"], first(record.get("request"), request)
         experiences = decoder.decode(response, request, entry.place)
-        with located(entry.place):
-            rewards = _rewards(record, len(experiences))
-            info = {name: value for name, value in record.items() if name not in _RECORD_FIELDS}
-            for experience, reward in zip(experiences, rewards, strict=True):
-                group = first(record.get("group"), self._group(experience, response, request, file_number))
-                relabel(experience, reward=first(reward, experience.reward), group=group, info=experience.info | info)
-        return experiences
+        info = {name: value for name, value in record.items() if name not in _RECORD_FIELDS}
+        with located(entry.place), untrusted("The record"):
+            return [
+                with_labels(
+                    experience,
+                    reward=first(reward, experience.reward),
+                    group=first(record.get("group"), self._group(experience, response, request, file_number)),
+                    info=experience.info | info,
+                )
+                for experience, reward in zip(experiences, _rewards(record, len(experiences)), strict=True)
+            ]
 
     def _group(self, experience: Experience, response: Any, request: Any, file_number: int) -> str | int:
         if experience.group is not None:
             return experience.group if is_trinity(response) else f"{experience.group}-{self._records_read}"
         # A lone sample's siblings are in other records, so it takes the prompt to tell which belong together.
-        media = [] if isinstance(request, list) else media_in(Request.read(request))
+        media = [] if isinstance(request, list) else media_in(RequestBody.read(request))
         return f"{prompt_label(experience, media)}-file-{file_number}"
 
 
-class _FilledIn(Sequence[Experience]):
-    """A saved file whose unknown settings are filled in from `load`'s arguments.
-
-    Given a list for the errors of `skipped` rows, it reads every row once to find them.
-    """
-
-    def __init__(self, path: Path, start: bytes, decoder: Decoder, skipped: list[str] | None) -> None:
-        self._saved, self._decoder = SavedFile(path, start), decoder
-        self._rows: Sequence[int] = range(len(self._saved))
-        if skipped is not None:
-            self._rows = [row for row in self._rows if self._is_good(row, skipped)]
-        self.bytes_per_row = path.stat().st_size // max(len(self), 1)
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def __getitem__(self, index: Any) -> Any:
-        return self._decoder.fill_in(self._saved[self._rows[index]])
-
-    def _is_good(self, row: int, skipped: list[str]) -> bool:
-        try:
-            self._decoder.fill_in(self._saved[row])
-        except ReplayError as error:
-            skipped.append(str(error))
-            return False
-        return True
-
-
 def _open(path: Path) -> Any:
+    """Opened by descriptor: given a name, xopen would go by its extension, and a download named .gz may be plain."""
     try:
-        return path.open("rb")
+        return os.fdopen(os.open(path, os.O_RDONLY), "rb")
     except OSError as error:
         raise ReplayError(f"Cannot read {path}: {error.strerror}.") from None
 
 
 def _as_record(value: Any) -> Mapping[str, Any]:
-    if isinstance(value, str):
-        events = parse_text(value)
-        value = events[0] if len(events) == 1 and not value.startswith("data:") else value
+    if isinstance(value, str) and value.startswith(("{", "[")):
+        (value,) = parse_text(value)
     if is_stream_chunk(value):
         raise ReplayError(
             "This is one chunk of a stream, not a whole response. Save a stream as it came (data: lines), as one JSON "
@@ -224,14 +211,10 @@ def _as_record(value: Any) -> Mapping[str, Any]:
     if "response" not in value:
         return {**{name: value.get(name) for name in _RECORD_FIELDS}, "response": value}
     if "custom_id" in value and (value.get("error") or get(value["response"], "body") is not None):
-        return _from_batch_output(value)
+        # The OpenAI batch format, which `vllm run-batch` also writes.
+        response = {"error": value["error"]} if value.get("error") else value["response"]["body"]
+        return {name: each for name, each in value.items() if name not in ("id", "error")} | {"response": response}
     return value
-
-
-def _from_batch_output(line: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The OpenAI batch format, which `vllm run-batch` also writes."""
-    response = {"error": line["error"]} if line.get("error") else line["response"]["body"]
-    return {**{name: value for name, value in line.items() if name not in ("id", "error")}, "response": response}
 
 
 def _rewards(record: Mapping[str, Any], count: int) -> list[Any]:
@@ -241,3 +224,41 @@ def _rewards(record: Mapping[str, Any], count: int) -> list[Any]:
     if len(rewards) != count:
         raise ReplayError(f"The record has {count} samples, but its rewards are {brief(rewards)}. Give one for each.")
     return rewards
+
+
+def _find_files(paths: PathLike | Iterable[PathLike]) -> list[Path]:
+    """The files that `paths` name, in that order. In a folder or a glob, step-9 comes before step-10."""
+    named = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+    if not named:
+        raise ReplayError("No rollout files were named.")
+    return list(dict.fromkeys(file for path in named for file in _expand(Path(path).expanduser())))
+
+
+def _expand(path: Path) -> list[Path]:
+    if path.is_file():
+        return [path]
+    matches = [path] if path.is_dir() else list(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+    if not matches:
+        raise ReplayError(f"{path}: there is no such file or folder, and no name matches it as a pattern.")
+    files = [file for match in matches for file in match.rglob("*") if _is_data(file, match)]
+    files += [match for match in matches if _is_data(match, match.parent)]
+    # A bare * also matches notes and logs, but a pattern such as *.log means what it says.
+    if not (files := files or [match for match in matches if match.is_file()]):
+        raise ReplayError(f"{path} holds no rollout files (.jsonl, .json, .sse, .arrow or .parquet).")
+    requests = {request for file in files if (request := _request_beside(file))}
+    return sorted(set(files) - requests - {each.with_name("index.jsonl") for each in requests}, key=_natural_order)
+
+
+def _is_data(file: Path, folder: Path) -> bool:
+    hidden = any(part.startswith((".", "__MACOSX")) for part in file.relative_to(folder).parts)
+    return bool(_READABLE.search(file.name)) and not _SIDE_FILE.fullmatch(file.name) and not hidden and file.is_file()
+
+
+def _request_beside(path: Path) -> Path | None:
+    """NAME.request.json, for a response that was saved alone as NAME.response.json or NAME.response.sse."""
+    request = path.with_name(_RESPONSE.sub(".request.json", path.name))
+    return request if request != path and request.is_file() else None
+
+
+def _natural_order(path: Path) -> list[str]:
+    return [re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), part) for part in path.parts] + [str(path)]

@@ -1,1 +1,1 @@
-"""The wire formats. Each reader turns one engine's response into `Sample`s; `replay.rollouts.decoder` does the rest."""
+"""The wire formats. Each reader turns one engine's response into `Draft`s; `replay.rollouts.decoder` does the rest."""

@@ -1,17 +1,24 @@
-"""The layouts of a choice's `logprobs`: entries (generate, chat), parallel lists (completions) and offline maps."""
+"""Read the logprobs, top logprobs and supports in a response, and check that they belong to its tokens."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from replay.errors import ReplayError
-from replay.rollouts.formats.members import Candidates
-from replay.values import as_list, as_mapping, brief, get, token_ids
+from replay.rollouts.experience import LOGPROB_SENTINEL
+from replay.rollouts.formats.arrays import unpack
+from replay.rollouts.support import Support, check_holds_sampled, member_rows
+from replay.values import as_list, as_mapping, brief, first, floats, get, integers, token_ids
 
 _ID_STRING = re.compile(r"token_id:(-?[0-9]{1,12})")
+MASS_TOLERANCE = 1e-4
+# Rounding can leave a certain token's logprob a little above 0.
+HIGHEST_LOGPROB = 1e-3
+
+Candidates = list[dict[int, float | None]]
 
 
 @dataclass
@@ -88,7 +95,7 @@ def _entry_ids(entries: list | tuple) -> list | None:
 
 
 def _ids_in_strings(tokens: list | tuple) -> list[int] | None:
-    """Text is never tokenised again: that need not give back the ids that were sampled."""
+    """The ids in strings such as "token_id:7", or None. Text is never tokenised again, which may give other ids."""
     ids = []
     for token in tokens:
         match = _ID_STRING.fullmatch(token) if isinstance(token, str) else None
@@ -102,3 +109,102 @@ def _candidates(rows: list[tuple[Any, list]]) -> Candidates | None:
     if any(ids is None for ids, _ in rows):
         return None
     return [dict(zip(ids, logprobs, strict=True)) for ids, logprobs in rows]
+
+
+def read_support(value: Any, replayed: bool = True) -> Support:
+    """From lists of ids, or from `ids`, `counts` and perhaps `logprobs` and `replayed`, plain or packed."""
+    if not isinstance(value, Mapping) and not hasattr(value, "counts"):
+        return Support.from_rows(get(value, "token_ids", value), replayed=replayed)
+    return Support(
+        unpack(get(value, "ids"), "The support's ids", "int32"),
+        unpack(get(value, "counts"), "The support's counts", "int32"),
+        unpack(get(value, "logprobs"), "The support's logprobs", "float32"),
+        first(get(value, "replayed"), replayed),
+    )
+
+
+def counts_from_offsets(offsets: Any, rows: int, name: str) -> np.ndarray:
+    offsets = integers(offsets, name).astype(np.int64)
+    if len(offsets) != rows + 1 or offsets[0] != 0 or (np.diff(offsets) <= 0).any():
+        raise ReplayError(f"{name} must be {rows + 1} strictly rising numbers from 0, for {rows} completion tokens.")
+    return np.diff(offsets)
+
+
+def check_support(support: Support, completion: np.ndarray) -> None:
+    """Check a support that an engine sent, in which, unlike in an `Experience`, no row may be empty."""
+    counts = support.counts.numpy()
+    if len(counts) != len(completion):
+        raise ReplayError(f"The sampling mask has {len(counts)} rows for {len(completion)} completion tokens.")
+    if not counts.all():
+        raise ReplayError(f"Row {counts.argmin()} of the sampling mask is empty, yet a token was sampled from it.")
+    check_holds_sampled(support, completion)
+
+
+def check_member_logprobs(support: Support) -> None:
+    """Check that each row's probabilities are real and add up to 1, or to at most 1 if they are only the top ones."""
+    if support.logprobs is None:
+        return
+    logprobs, rows = support.logprobs.numpy().astype(np.float64), member_rows(support.counts.numpy())
+    unusable = ~((logprobs > LOGPROB_SENTINEL) & (logprobs <= HIGHEST_LOGPROB))
+    if unusable.any():
+        member = unusable.argmax()
+        raise ReplayError(
+            f"Row {rows[member]} of the support gives token {support.ids[member]} the logprob {logprobs[member]}. "
+            "A member must have a finite logprob of at most 0, and no -9999."
+        )
+    mass = np.bincount(rows, np.exp(logprobs), len(support))
+    wrong = (np.abs(mass - 1) if support.replayed else mass - 1) > MASS_TOLERANCE
+    if wrong.any():
+        raise ReplayError(
+            f"The probabilities in row {wrong.argmax()} of the support add up to {mass[wrong.argmax()]:.6f}. Those of "
+            "a sampling mask must add up to 1 (on vLLM, with --logprobs-mode processed_logprobs), and top "
+            "logprobs (replayed=False) to at most 1."
+        )
+
+
+def sampled_logprobs(support: Support, completion: np.ndarray, reported: Any = None) -> np.ndarray:
+    """[C] the sampled tokens' logprobs, from the support. If the payload also `reported` them, both must agree."""
+    check_support(support, completion)
+    check_member_logprobs(support)
+    assert support.logprobs is not None
+    logprobs = support.logprobs.numpy()[support.ids.numpy() == np.repeat(completion, support.counts.numpy())]
+    if reported is None:
+        return logprobs
+    reported = floats(reported, "logprobs")
+    if len(reported) == len(logprobs):
+        differs = (np.abs(reported - logprobs) > MASS_TOLERANCE) & (reported > LOGPROB_SENTINEL)
+        if differs.any():
+            row = differs.argmax()
+            raise ReplayError(
+                f"Completion token {row} has logprob {reported[row]:.5f}, but {logprobs[row]:.5f} in its support."
+            )
+    return reported
+
+
+def with_candidate_logprobs(support: Support, candidates: Candidates) -> Support:
+    """The support with the logprobs of those members that are among the candidates, and NaN for the others."""
+    rows = member_rows(support.counts.numpy()).tolist()
+    found = [candidates[row].get(token) for row, token in zip(rows, support.ids.tolist(), strict=True)]
+    logprobs = floats(found, "top_logprobs")
+    return Support(support.ids, support.counts, np.where(logprobs > LOGPROB_SENTINEL, logprobs, np.nan))
+
+
+def top_logprobs(candidates: Candidates, size: int) -> Support | None:
+    """The `size` likeliest candidates of each row.
+
+    A group that ties across the cut is left out whole, since the sampled token's place at the front of the list
+    would otherwise decide which of them stay.
+    """
+    if size < 1:
+        return None
+    rows = [_likeliest(row.items(), size) for row in candidates]
+    ids = token_ids([token for row in rows for token, _ in row], "top_logprobs")
+    return Support(ids, [len(row) for row in rows], [logprob for row in rows for _, logprob in row], replayed=False)
+
+
+def _likeliest(row: Iterable[tuple[int, float | None]], size: int) -> list[tuple[int, float]]:
+    usable = [(token, logprob) for token, logprob in row if logprob is not None and logprob > LOGPROB_SENTINEL]
+    usable.sort(key=lambda member: -member[1])
+    if len(usable) <= size:
+        return usable
+    return [member for member in usable[:size] if member[1] > usable[size][1]]

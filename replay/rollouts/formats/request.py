@@ -1,4 +1,4 @@
-"""What a request says that its response does not."""
+"""Read what a request says and its response does not: the prompt, the sampling settings, the first route row."""
 
 import difflib
 from collections.abc import Mapping
@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from replay.errors import ReplayError, warn_once
-from replay.rollouts.formats.sample import Sample
 from replay.rollouts.formats.text import parse_text
 from replay.sampling import Sampling
 from replay.values import as_mapping, brief, first, get, integer, located
@@ -25,7 +24,7 @@ _MEDIA_KEYS = ("content_parts", "features", "image_data", "video_data", "audio_d
 _VLLM_LOWEST_TEMPERATURE = 0.01
 
 
-class Request:
+class RequestBody:
     """An HTTP body, the OpenAI SDK's keyword arguments or an engine's `SamplingParams`, seen from one sample."""
 
     def __init__(self, body: Any, sample_index: int = 0, out_of: int | None = None) -> None:
@@ -104,25 +103,22 @@ class Request:
                     return str(key)
         return None
 
-    def sampling(self, sample: Sample, fallback: Sampling | None) -> Sampling | None:
+    def sampling(self, fallback: Sampling | None, engine: str, checkpoint_defaults: bool) -> Sampling | None:
         """The request's settings over `fallback`. None if neither settles the temperature."""
         stated = {name: value for name in _SETTINGS if (value := self.setting(name)) is not None}
-        if fallback is None and "temperature" not in stated and not self._defaults_are_neutral(sample):
+        if fallback is None and "temperature" not in stated and (self._params is None or checkpoint_defaults):
             return None
         omitted = [name for name in _FROM_CHECKPOINT if name not in stated]
-        if fallback is None and omitted and sample.checkpoint_defaults:
+        if fallback is None and omitted and checkpoint_defaults:
             warn_once(
                 f"A request leaves out {', '.join(omitted)}, which the server may have taken from the checkpoint's "
                 "generation_config.json. They are taken as off. Send every sampling setting, or pass sampling=."
             )
         with located("The request"):
             sampling = replace(fallback or Sampling(), **stated)
-        if sample.engine == "vllm" and 0 < sampling.temperature < _VLLM_LOWEST_TEMPERATURE:
+        if engine == "vllm" and 0 < sampling.temperature < _VLLM_LOWEST_TEMPERATURE:
             return replace(sampling, temperature=_VLLM_LOWEST_TEMPERATURE)
         return sampling
-
-    def _defaults_are_neutral(self, sample: Sample) -> bool:
-        return self._params is not None and not sample.checkpoint_defaults
 
     def _per_prompt(self, name: str) -> Any:
         value = get(self.body, name)

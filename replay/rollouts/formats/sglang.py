@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 
 from replay.errors import ReplayError, warn_once
-from replay.rollouts.formats import members
 from replay.rollouts.formats.arrays import unpack
-from replay.rollouts.formats.logprobs import Logprobs
-from replay.rollouts.formats.sample import UNFINISHED, Sample
+from replay.rollouts.formats.draft import UNFINISHED, Draft
+from replay.rollouts.formats.logprobs import Candidates, Logprobs, counts_from_offsets, sampled_logprobs, top_logprobs
 from replay.rollouts.support import Support
 from replay.values import as_list, as_mapping, brief, first, floats, get, integer, integers, token_ids
 
@@ -17,7 +16,7 @@ _OLD_REASONS = {"finish_matched": "stop", "finish_length": "length", "finish_abo
 _MASK, _MASK_LOGPROBS = "output_token_sampling_mask", "output_token_sampling_logprobs"
 
 
-def read_item(item: Mapping) -> Sample:
+def read_item(item: Mapping) -> Draft:
     """One result of /generate or `Engine.generate`."""
     meta = as_mapping(item["meta_info"], "meta_info")
     ids = first(item.get("output_ids"), get(_triples(meta), "ids"))
@@ -26,7 +25,7 @@ def read_item(item: Mapping) -> Sample:
         raise ReplayError(
             'The response has no token ids, and text is never tokenised again. Send "return_logprob": true.'
         )
-    sample = Sample(
+    draft = Draft(
         engine="sglang",
         endpoint="generate",
         completion=token_ids(first(ids, []), "output_ids"),
@@ -35,8 +34,8 @@ def read_item(item: Mapping) -> Sample:
         stop_reason=stop_reason,
         extras={"assistant_tokens_mask": item.get("assistant_tokens_mask")},
     )
-    add_meta_info(sample, meta)
-    return sample
+    add_meta_info(draft, meta)
+    return draft
 
 
 def read_finish(reason: Any, matched: Any = None) -> tuple[Any, Any]:
@@ -56,48 +55,48 @@ def read_finish(reason: Any, matched: Any = None) -> tuple[Any, Any]:
     return next((new for old, new in _OLD_REASONS.items() if reason.startswith(old)), reason), matched
 
 
-def add_meta_info(sample: Sample, meta: Mapping) -> None:
-    sample.usual_kind = "tempered"
-    sample.prompt_tokens = first(meta.get("prompt_tokens"), sample.prompt_tokens)
-    sample.routes = first(meta.get("routed_experts") or None, sample.routes)
-    sample.retracted = bool(meta.get("num_retractions"))
-    add_weight_versions(sample, meta)
-    if sample.finish_reason == "nan":
-        sample.logprobs, sample.support = np.full(len(sample.completion), np.nan), None
-    elif len(sample.completion):
-        _add_logprobs(sample, meta)
+def add_meta_info(draft: Draft, meta: Mapping) -> None:
+    draft.usual_kind = "tempered"
+    draft.prompt_tokens = first(meta.get("prompt_tokens"), draft.prompt_tokens)
+    draft.routes = first(meta.get("routed_experts") or None, draft.routes)
+    draft.retracted = bool(meta.get("num_retractions"))
+    add_weight_versions(draft, meta)
+    if draft.finish_reason == "nan":
+        draft.logprobs, draft.support = np.full(len(draft.completion), np.nan), None
+    elif len(draft.completion):
+        _add_logprobs(draft, meta)
 
 
-def add_weight_versions(sample: Sample, meta: Mapping) -> None:
-    if meta.get("weight_versions") is not None and len(sample.completion):
-        sample.weight_versions = as_list(meta["weight_versions"], "weight_versions")
-    elif meta.get("weight_version") is not None and not sample.weight_versions:
-        sample.weight_versions = [(meta["weight_version"], 0, len(sample.completion))]
+def add_weight_versions(draft: Draft, meta: Mapping) -> None:
+    if meta.get("weight_versions") is not None and len(draft.completion):
+        draft.weight_versions = as_list(meta["weight_versions"], "weight_versions")
+    elif meta.get("weight_version") is not None and not draft.weight_versions:
+        draft.weight_versions = [(meta["weight_version"], 0, len(draft.completion))]
         if meta["weight_version"] != "default":
             warn_once(
                 "SGLang reported only each sample's last weight version, so an update in mid-sample goes unseen. "
                 "Newer versions report weight_versions."
             )
     prefill = {str(get(span, "version")) for span in as_list(meta.get("prefill_weight_versions"), "Prefill versions")}
-    if sample.weight_versions and prefill - {str(get(span, "version")) for span in sample.weight_versions}:
+    if draft.weight_versions and prefill - {str(get(span, "version")) for span in draft.weight_versions}:
         warn_once(
             "Some prompts were served from a cache that older weights filled, so their routes are stale. "
             "Call /flush_cache after each weight update."
         )
 
 
-def _add_logprobs(sample: Sample, meta: Mapping) -> None:
+def _add_logprobs(draft: Draft, meta: Mapping) -> None:
     if (triples := _triples(meta)) is not None:
-        triples.check_belong_to(sample.completion)
-        sample.logprobs = triples.values
-    if _add_mask(sample, meta):
+        triples.check_belong_to(draft.completion)
+        draft.logprobs = triples.values
+    if _add_support(draft, meta):
         return
     if meta.get("top_p_token_ids") is not None:
-        sample.support = _slime_mask(meta, len(sample.completion))
+        draft.support = _slime_support(meta, len(draft.completion))
         # slime's patch renormalises the sampled logprob over these ids.
-        sample.usual_kind = "processed"
-    elif (head := _head(meta)) is not None:
-        sample.support = head
+        draft.usual_kind = "processed"
+    elif (top := _read_top_logprobs(meta)) is not None:
+        draft.support = top
 
 
 def _triples(meta: Mapping) -> Logprobs | None:
@@ -113,24 +112,24 @@ def _split(triples: Any, name: str) -> tuple[list, list]:
         raise ReplayError(f"{name} must hold [logprob, token id, text] triples, not {brief(triples)}.") from None
 
 
-def _add_mask(sample: Sample, meta: Mapping) -> bool:
-    """The mask's own logprobs are the ones the tokens were drawn with; `output_token_logprobs` ignores truncation."""
+def _add_support(draft: Draft, meta: Mapping) -> bool:
+    """Add the support, if there is one. Its logprobs replace `output_token_logprobs`, which ignores truncation."""
     if meta.get(_MASK) is not None:
         logprobs = as_list(meta.get(_MASK_LOGPROBS), _MASK_LOGPROBS) or None
         per_member = logprobs is not None and isinstance(logprobs[0], list | tuple)
-        mask = Support.from_rows(as_list(meta[_MASK], _MASK), logprobs if per_member else None)
+        support = Support.from_rows(as_list(meta[_MASK], _MASK), logprobs if per_member else None)
     elif (ids := _flat(meta, f"{_MASK}_flat", "int32")) is not None:
         logprobs = _flat(meta, f"{_MASK_LOGPROBS}_flat", "float32")
-        per_member = logprobs is not None and len(logprobs) != len(sample.completion)
-        mask = Support(ids, _flat(meta, f"{_MASK}_row_lengths", "int32"), logprobs if per_member else None)
+        per_member = logprobs is not None and len(logprobs) != len(draft.completion)
+        support = Support(ids, _flat(meta, f"{_MASK}_row_lengths", "int32"), logprobs if per_member else None)
     else:
         return False
-    if meta.get(f"{_MASK}_length") not in (None, len(mask)):
-        raise ReplayError(f"{_MASK}_length is {brief(meta[f'{_MASK}_length'])}, but the mask has {len(mask)} rows.")
-    sample.support = mask
+    if meta.get(f"{_MASK}_length") not in (None, len(support)):
+        raise ReplayError(f"{_MASK}_length is {brief(meta[f'{_MASK}_length'])}, but that mask has {len(support)} rows.")
+    draft.support = support
     if logprobs is not None:
-        sample.logprobs = members.sampled_logprobs(mask, sample.completion) if per_member else logprobs
-        sample.logprob_kind = "processed"
+        draft.logprobs = sampled_logprobs(support, draft.completion) if per_member else logprobs
+        draft.logprob_kind = "processed"
     return True
 
 
@@ -142,14 +141,14 @@ def _flat(meta: Mapping, name: str, dtype: str) -> Any:
     return unpack(meta[f"{name}_b64"], f"{name}_b64", dtype)
 
 
-def _slime_mask(meta: Mapping, rows: int) -> Support:
+def _slime_support(meta: Mapping, rows: int) -> Support:
     offsets = unpack(meta.get("top_p_token_offsets"), "top_p_token_offsets", "int32")
-    counts = members.counts_from_offsets(offsets, rows, "top_p_token_offsets")
+    counts = counts_from_offsets(offsets, rows, "top_p_token_offsets")
     return Support(unpack(meta["top_p_token_ids"], "top_p_token_ids", "int32"), counts)
 
 
-def _head(meta: Mapping) -> Support | None:
-    candidates: members.Candidates
+def _read_top_logprobs(meta: Mapping) -> Support | None:
+    candidates: Candidates
     if meta.get("output_top_logprobs"):
         rows = (_split(row, "output_top_logprobs") for row in as_list(meta["output_top_logprobs"], "Top logprobs"))
         candidates = [dict(zip(ids, logprobs, strict=True)) for logprobs, ids in rows]
@@ -157,10 +156,10 @@ def _head(meta: Mapping) -> Support | None:
         candidates = _flat_candidates(meta, integers(ids, "output_top_logprobs_idx_flat"))
     else:
         return None
-    return members.head_of(candidates, max(map(len, candidates), default=0))
+    return top_logprobs(candidates, max(map(len, candidates), default=0))
 
 
-def _flat_candidates(meta: Mapping, ids: np.ndarray) -> members.Candidates:
+def _flat_candidates(meta: Mapping, ids: np.ndarray) -> Candidates:
     logprobs = floats(_flat(meta, "output_top_logprobs_val_flat", "float32"), "output_top_logprobs_val_flat")
     shape = integers(meta.get("output_top_logprobs_shape"), "output_top_logprobs_shape").tolist()
     missing = integer(meta.get("output_top_logprobs_null_prefix") or 0, "output_top_logprobs_null_prefix")
@@ -171,5 +170,5 @@ def _flat_candidates(meta: Mapping, ids: np.ndarray) -> members.Candidates:
             f"The flat top logprobs hold {len(ids)} ids and {len(logprobs)} values for shape {brief(shape)}."
         )
     rows = zip(ids.reshape(shape).tolist(), logprobs.reshape(shape).tolist(), strict=True)
-    candidates: members.Candidates = [{}] * missing
+    candidates: Candidates = [{}] * missing
     return candidates + [dict(zip(*row, strict=True)) for row in rows]

@@ -1,11 +1,16 @@
 """Gather stream events into whole responses. A plain response is a stream of one event."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
 from replay.errors import ReplayError
-from replay.rollouts.formats import offline, sglang, trinity
-from replay.rollouts.formats.sample import UNFINISHED
+from replay.rollouts.formats import sglang
+from replay.rollouts.formats.arrays import from_base64, from_npy
+from replay.rollouts.formats.draft import UNFINISHED
+from replay.rollouts.formats.frameworks import is_trinity
 from replay.rollouts.formats.text import DONE, EventParser, Text
 from replay.values import as_list, as_mapping, brief, first, get, integer, untrusted
 
@@ -19,7 +24,7 @@ _META_DELTAS = (
 
 
 class Assembler:
-    """Never changes the events it is given, and keeps one copy of each token even from a cumulative stream.
+    """Merges events into responses. It never changes an event, and keeps one copy of a cumulative stream's tokens.
 
     Attributes:
         responses: in order of first appearance. SGLang's results share one, `{"items": [...]}`.
@@ -54,10 +59,10 @@ class Assembler:
     def _add_event(self, event: Any) -> None:
         if event is DONE:
             self.done = True
-        elif trinity.is_trinity(event) or get(event, "completion_ids") is not None:
+        elif is_trinity(event) or get(event, "completion_ids") is not None:
             self._responses.append(event)
-        elif offline.is_request_output(event):
-            self._add_chunk(offline.as_response(event))
+        elif get(event, "outputs") is not None and get(event, "request_id") is not None:
+            self._add_chunk(_from_request_output(event))
         else:
             self._add_json(event.model_dump(warnings=False) if hasattr(event, "model_dump") else event)
 
@@ -102,7 +107,7 @@ class Assembler:
             _merge_choice(choice, new)
 
     def _joins_last_stream(self, choices: dict[int, Mapping]) -> bool:
-        """SGLang's chat and completions streams give each choice an id of its own."""
+        """Whether these choices go on the last stream: SGLang's chat and completions give each an id of its own."""
         last = self._responses[-1] if self._responses else None
         held = last.get("choices") if isinstance(last, dict) else None
         from_sglang = any("matched_stop" in choice for choice in choices.values())
@@ -147,7 +152,7 @@ def _is_finished(record: Mapping) -> bool:
 
 
 def _is_another(response: Mapping, choices: dict[int, Mapping]) -> bool:
-    """Tokens or another ending after a choice has ended belong to another response that has the same id."""
+    """Whether `choices` begin another response with the same id: an ended choice gets tokens or another ending."""
     if response.get("finished") is False:
         return False  # An engine's output may repeat the choices that have ended while the others go on.
     ended = [(held, new) for index, new in choices.items() if _is_finished(held := response["choices"].get(index, {}))]
@@ -159,7 +164,7 @@ def _is_another(response: Mapping, choices: dict[int, Mapping]) -> bool:
 
 
 def _repeats(choice: Mapping, new: Mapping) -> bool:
-    """vLLM's asynchronous engine yields everything so far unless it was asked for deltas, and does not say which."""
+    """Whether `new` holds everything so far. vLLM's asynchronous engine yields that or deltas, and says nothing."""
     old_ids, new_ids = choice.get("token_ids", []), new["token_ids"]
     grew = len(new_ids) > len(old_ids) or new["finish_reason"] == "abort" or _is_finished(choice)
     first_maps = [get(record.get("logprobs"), "maps", [])[:1] for record in (choice, new)]
@@ -178,6 +183,11 @@ def _merge_choice(choice: dict, new: Mapping) -> None:
             for layout, entries in as_mapping(value, "logprobs").items():
                 if entries is not None:
                     choice.setdefault(name, {}).setdefault(layout, []).extend(as_list(entries, f"logprobs.{layout}"))
+        elif name == "routed_experts" and isinstance(value, str):
+            choice[name] = value
+            # Decoded now, the text is freed before the ids are widened. A fault is reported later, with its sample.
+            with suppress(ReplayError):
+                choice[name] = from_npy(from_base64(value, name), name)
         elif name == "delta":
             choice["message"] = {"content": get(choice.get("message"), "content") or get(value, "content")}
         elif name != "finish_reason" or _is_finished(new):
@@ -190,7 +200,7 @@ def _merge_extension(response: dict, extension: Any) -> None:
 
 
 def _merge_item(item: dict, event: Mapping, meta: Mapping) -> None:
-    """No field says whether SGLang's events are cumulative or deltas, but `completion_tokens` is always the total."""
+    """Add one of SGLang's events. Only `completion_tokens`, always the total, tells a cumulative one from a delta."""
     held = item["meta_info"]
     had = len(first(item.get("output_ids"), held.get("output_token_logprobs"), ()))
     arrived = len(as_list(first(event.get("output_ids"), meta.get("output_token_logprobs")), "output_ids"))
@@ -213,3 +223,36 @@ def _merge_item(item: dict, event: Mapping, meta: Mapping) -> None:
                 target[name] = list(as_list(value, name)) if name in deltas else value
     if had:
         held.pop("output_token_sampling_mask_length", None)
+
+
+def _from_request_output(output: Any) -> dict[str, Any]:
+    """Restate vLLM's `RequestOutput`, read by its attributes, in the shape of its HTTP responses."""
+    if get(output, "encoder_prompt_token_ids"):
+        raise ReplayError(
+            "The sample comes from an encoder-decoder model (it has encoder_prompt_token_ids). "
+            "Only decoder-only models can be replayed."
+        )
+    return {
+        "object": "RequestOutput",
+        "request_id": get(output, "request_id"),
+        "finished": get(output, "finished"),
+        "prompt_token_ids": get(output, "prompt_token_ids"),
+        "mm_placeholders": get(output, "multi_modal_placeholders"),
+        "assistant_tokens_mask": get(output, "assistant_tokens_mask"),
+        "choices": [_as_choice(output, completion) for completion in get(output, "outputs")],
+    }
+
+
+def _as_choice(output: Any, completion: Any) -> dict[str, Any]:
+    logprobs, support = get(completion, "logprobs"), get(completion, "sampling_mask")
+    routes, prompt_routes = get(completion, "routed_experts"), get(output, "prompt_routed_experts")
+    if routes is not None and prompt_routes is not None:
+        routes = np.concatenate([prompt_routes, routes])
+    return {
+        "index": get(completion, "index"),
+        "token_ids": list(get(completion, "token_ids", ())),
+        "logprobs": None if logprobs is None else {"maps": list(logprobs)},
+        "sampling_mask": get(support, "token_ids", support),
+        "routed_experts": routes,
+        **{name: get(completion, name) for name in ("finish_reason", "stop_reason", "weight_versions")},
+    }
