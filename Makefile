@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install train test test-slow test-real lint bench gpu lock
+.PHONY: install train test test-slow test-real lint bench wheels gpu lock
 
 install: $(INSTALLED)
 
@@ -32,10 +32,20 @@ lint: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks $(ARGS)
 
-# Runs in the machine's own environment: torch, triton, transformers, accelerate, peft, einops and pytest are enough.
+# Downloads what a GPU image lacks into .wheels/, to be copied there with the tree.
+wheels: $(INSTALLED)
+	$(BIN)/python -m benchmarks.wheels download $(ARGS)
+
+# The most valuable first. What has run is not run again, so the later names stand for the rest of each benchmark.
+GPU_RUNS ?= checks:test-shapes training:recorded head:dense step:short,long \
+	training:throughput-granite-full,throughput-qwen-LoRA sampler checks training operations head size_rule step scaling
+GPU_OPTIONS := $(if $(REHEARSE),--device cpu --rehearse,--device cuda --minutes 8.5 --row-seconds 150)
+
+# Runs in the machine's own Python, with no network. REHEARSE=1 runs it all on the CPU at toy sizes.
 gpu:
-	$(PYTHON) -m pytest -m gpu tests/gpu
-	$(PYTHON) -m benchmarks --device cuda $(ARGS)
+	$(PYTHON) -m benchmarks.wheels install
+	PYTHONPATH=$(CURDIR)/build/gpu-packages$${PYTHONPATH:+:$$PYTHONPATH} HF_HUB_OFFLINE=1 \
+		$(PYTHON) -m benchmarks $(GPU_RUNS) $(GPU_OPTIONS) --output runs/gpu.md $(ARGS)
 
 # Pins what is installed. The build tag is dropped, so that each machine takes its own build of torch.
 lock: $(INSTALLED)

@@ -3,6 +3,9 @@
 A rehearsal makes them narrow and two layers deep. It keeps the vocabulary and the experts' number, so ids stay valid.
 """
 
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -78,3 +81,12 @@ def _random_model(shape: dict[str, Any], device: torch.device | str, dtype: torc
     with torch.device(device):
         config = AutoConfig.for_model(**_SPECIAL_TOKENS | shrunk)
         return AutoModelForCausalLM.from_config(config, dtype=dtype or fast_dtype(device)).eval()
+
+
+@contextmanager
+def saved(model: Any) -> Iterator[str]:
+    """A temporary folder that holds the model, for a trainer to load."""
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        del model  # its memory is the trainer's now
+        yield folder

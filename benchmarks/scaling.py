@@ -8,7 +8,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import replay
-from benchmarks.timing import MEGABYTE, Row, duration, peak_memory, side_by_side
+from benchmarks.timing import MEGABYTE, Row, duration, peak_memory, side_by_side, sized
 
 VOCABULARY, LAYERS, EXPERTS, TOP_K = 32_000, 2, 8, 2
 PROMPT, SUPPORT_SIZE = 200, 16
@@ -21,7 +21,7 @@ def groups(count: int) -> list[replay.Experience]:
     experiences = []
     for _ in range(count):
         prompt, prompt_routes = torch.randint(VOCABULARY, (PROMPT,)), _routes(PROMPT)
-        for length in COMPLETIONS:
+        for length in sized(COMPLETIONS, (3, 5)):
             members = torch.randint(VOCABULARY - SUPPORT_SIZE, (length, 1)) + torch.arange(SUPPORT_SIZE)
             experiences.append(
                 replay.Experience(
@@ -41,7 +41,19 @@ def _routes(length: int) -> torch.Tensor:
     return torch.rand(length, LAYERS, EXPERTS).topk(TOP_K).indices
 
 
-def run(device: torch.device | str) -> list[Row]:
+def run(device: torch.device | str) -> list[Callable[[], Row]]:
+    return [partial(collate, device), *(partial(score, device, layout) for layout in ("shared", "packed"))]
+
+
+def collate(device: torch.device | str) -> Row:
+    def work(experiences: list[replay.Experience]) -> None:
+        batch = replay.collate(experiences).to(device)
+        assert batch.routes is not None and batch.input_ids.shape == batch.attention_mask.shape
+
+    return _growth("`collate`, with ids and routes", work, device)
+
+
+def score(device: torch.device | str, layout: Any) -> Row:
     torch.manual_seed(0)
     config = AutoConfig.for_model(
         "qwen3_moe",
@@ -59,23 +71,15 @@ def run(device: torch.device | str) -> list[Row]:
     model.get_input_embeddings().requires_grad_(False)
     model.get_output_embeddings().requires_grad_(False)
 
-    def collate(experiences: list[replay.Experience]) -> None:
-        batch = replay.collate(experiences).to(device)
-        assert batch.routes is not None and batch.input_ids.shape == batch.attention_mask.shape
-
-    def score(experiences: list[replay.Experience], layout: Any) -> None:
+    def work(experiences: list[replay.Experience]) -> None:
         replay.score(model, replay.collate(experiences), layout=layout).logprobs.sum().backward()
 
-    small, large = groups(1), groups(10)
-    works = {
-        "`collate`, with ids and routes": collate,
-        "`score` and backward, shared prefixes": partial(score, layout="shared"),
-        "`score` and backward, packed": partial(score, layout="packed"),
-    }
-    return [_growth(name, partial(work, small), partial(work, large), device) for name, work in works.items()]
+    return _growth(f"`score` and backward, {layout} layout", work, device)
 
 
-def _growth(work: str, small: Callable[[], None], large: Callable[[], None], device: torch.device | str) -> Row:
+def _growth(name: str, work: Callable[[list[replay.Experience]], None], device: torch.device | str) -> Row:
+    torch.manual_seed(0)
+    small, large = partial(work, groups(1)), partial(work, groups(10))
     times = side_by_side({"small": small, "large": large}, device, rounds=5)
     small_memory, large_memory = peak_memory(small, device), peak_memory(large, device)
     time_growth, memory_growth = times["large"] / times["small"], large_memory / small_memory
@@ -83,4 +87,4 @@ def _growth(work: str, small: Callable[[], None], large: Callable[[], None], dev
         f"{time_growth:.1f}x the time ({duration(times['large'])}), "
         f"{memory_growth:.1f}x the memory ({large_memory / MEGABYTE:.1f} MB)"
     )
-    return Row(f"{work}, 40k tokens", "4k tokens", "linear", measured, max(time_growth, memory_growth) <= MOST_GROWTH)
+    return Row(f"{name}, 40k tokens", "4k tokens", "linear", measured, max(time_growth, memory_growth) <= MOST_GROWTH)

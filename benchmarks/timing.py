@@ -1,12 +1,14 @@
 """What every benchmark shares: side-by-side timing, peak memory, and the row it contributes to the table."""
 
 import gc
+import math
 import os
 import platform
 import statistics
 import time
 import tracemalloc
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from importlib.metadata import version
 from itertools import accumulate
@@ -57,6 +59,11 @@ class Row:
         return cls(work, baseline, target, f"not run: {reason}")
 
     @classmethod
+    def check(cls, work: str, target: str, measured: str, holds: bool) -> "Row":
+        """For a target about correctness, where a miss is a failure."""
+        return cls(work, "", target, measured, holds, failed=not holds)
+
+    @classmethod
     def failure(cls, work: str, reason: str) -> "Row":
         return cls(work, "", "", reason[:400], failed=True)
 
@@ -82,13 +89,36 @@ def describe_machine(device: torch.device | str) -> str:
     return f"{hardware}; {software}." + sized("", " A rehearsal at toy sizes: its figures mean nothing.")
 
 
+@dataclass
+class Reading:
+    """`peak` is the most bytes held on the device, beyond what was held before."""
+
+    seconds: float = math.inf
+    peak: int | None = None
+
+
+@contextmanager
+def measuring(device: torch.device | str, memory: bool = False) -> Iterator[Reading]:
+    """Time a block, including what it queued on `device`. The reading is filled in when the block ends.
+
+    A CPU's `memory` is the peak of torch's allocator plus that of Python and NumPy, and so an upper bound. Following
+    those slows the block down.
+    """
+    reading = Reading()
+    watch = _watch_gpu_memory if torch.device(device).type == "cuda" else _watch_host_memory
+    with watch(reading, device) if memory else nullcontext():
+        synchronize(device)
+        start = time.perf_counter()
+        yield reading
+        synchronize(device)
+        reading.seconds = time.perf_counter() - start
+
+
 def timed(work: Callable[[], Any], device: torch.device | str) -> tuple[float, Any]:
-    """Wall-clock seconds of one call, including what it queued on `device`, and its result."""
-    synchronize(device)
-    start = time.perf_counter()
-    result = work()
-    synchronize(device)
-    return time.perf_counter() - start, result
+    """Wall-clock seconds of one call, and its result."""
+    with measuring(device) as reading:
+        result = work()
+    return reading.seconds, result
 
 
 def side_by_side(
@@ -105,24 +135,35 @@ def side_by_side(
 
 
 def peak_memory(work: Callable[[], Any], device: torch.device | str) -> int:
-    """The most bytes held on `device` during one call, beyond what was held before.
-
-    On a CPU it is the peak of torch's allocator plus that of Python and NumPy, and so an upper bound.
-    """
-    gc.collect()
-    if torch.device(device).type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
+    """The most bytes held on `device` during one call, beyond what was held before."""
+    with measuring(device, memory=True) as reading:
         work()
-        return torch.cuda.max_memory_allocated(device) - before
+    assert reading.peak is not None
+    return reading.peak
+
+
+@contextmanager
+def _watch_gpu_memory(reading: Reading, device: torch.device | str) -> Iterator[None]:
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    yield
+    reading.peak = torch.cuda.max_memory_allocated(device) - before
+
+
+@contextmanager
+def _watch_host_memory(reading: Reading, _: torch.device | str) -> Iterator[None]:
+    gc.collect()
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
         tracemalloc.start()
-        work()
-        outside_torch = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
+        try:
+            yield
+            outside_torch = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
     events = [event for event in recording.profiler.kineto_results.events() if event.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())
-    return outside_torch + max(accumulate((event.nbytes() for event in events), initial=0))
+    reading.peak = outside_torch + max(accumulate((event.nbytes() for event in events), initial=0))
 
 
 def synchronize(device: torch.device | str) -> None:
