@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from replay.errors import ReplayError
-from replay.precision import emulated_half_matmuls
+from replay.precision import avoid_cudnn_attention, emulated_half_matmuls
 from replay.rollouts import Experience, Sampling, Support, WeightSpan
 from replay.routing import RoutingRun, find_routers, record_routes
 from replay.samplers.base import EngineSampler, Lost, Request
@@ -53,6 +53,7 @@ class EmbeddedSampler(EngineSampler):
         self.context_length = getattr(self._model_config.get_text_config(), "max_position_embeddings", None)
         self._records_routes = config.routes and bool(find_routers(self._replica.model))
         self._closed = Event()
+        avoid_cudnn_attention()
 
     def push(self, policy: nn.Module, version: int) -> None:
         self.version = None  # a copy that fails half-way must not be sampled from
