@@ -54,9 +54,10 @@ def train(config: Config) -> Result:
                     run.take_steps()
                 run.checkpoints.export(run.save())
                 say(f"The model of step {run.progress.step} is in {run.folder / 'model'}")
+                stopped_by = run.stop.agreed()
             if run.progress.step < config.steps:
                 say(f"To continue: --config {run.folder / 'config.yaml'} resume=true")
-                return Result(run.folder, run.progress.step, run.stop.agreed())
+                return Result(run.folder, run.progress.step, stopped_by)
             if config.check.summary:
                 with suppress(Stopped):
                     run.summarise()
@@ -201,7 +202,7 @@ def _followed_by(action: Callable[[], object]) -> Iterator[None]:
     except BaseException:
         try:
             action()
-        except ReplayError as second:
+        except Exception as second:
             warn_once(str(second))
         raise
     action()

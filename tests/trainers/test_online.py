@@ -3,6 +3,8 @@
 import signal
 import threading
 from dataclasses import replace
+from itertools import combinations
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,10 +12,12 @@ import torch
 import replay
 from replay import ReplayError, ReplayWarning
 from replay.metrics import describe
+from replay.samplers import RunAhead
 from tests.models import tiny_model
 from tests.rollout_factory import sample_experiences
 from tests.samplers.servers import FakeSglang, FakeVllm
 from tests.trainers.runs import rows, run
+from trainers.data.online import OnlineSource
 
 
 def test_reward_rises_and_is_evaluated_on_schedule(shop, tmp_path, capsys):
@@ -85,6 +89,17 @@ def test_staleness_stays_within_its_bound_across_a_resume(shop, tmp_path):
     ages = [int(batch.staleness(step).max()) for step, batch in enumerate(saved)]
     assert ages == [0, 1, 2, 0, 1, 2]
     assert [row["train/grad_norm"] == 0 for row in rows(tmp_path)] == [age > 1 for age in ages]
+
+
+@pytest.mark.parametrize("staleness", [0, 1, 2, 3])
+def test_the_loop_pushes_and_checks_exactly_where_run_ahead_would_push(staleness):
+    for first, steps in combinations(range(9), 2):
+        source, pushed = object.__new__(OnlineSource), []
+        source._config = SimpleNamespace(steps=steps, sampler=SimpleNamespace(max_staleness=staleness))
+        source._first_step, source._sampler = first, SimpleNamespace(version=None)
+        with RunAhead(int, pushed.append, max_staleness=staleness, steps=steps) as ahead:
+            assert [ahead.take(step) for step in range(first, steps)] == list(range(first, steps))
+        assert [step for step in range(first, steps) if source.needs_weights(step)] == pushed
 
 
 def served(shop, server):
