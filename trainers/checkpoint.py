@@ -219,7 +219,7 @@ def _find_damage(checkpoint: Path) -> str | None:
 def _checksums(files: Iterable[Path]) -> list[str]:
     def checksum(path: Path) -> str:
         with path.open("rb") as file:
-            return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
+            return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
 
     with ThreadPoolExecutor(8) as threads:
         return list(threads.map(checksum, files))
