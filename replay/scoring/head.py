@@ -1,20 +1,90 @@
 """Computing logprobs in place of a stock model's head, so that the model never forms tokens x vocabulary."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from replay.errors import ReplayError
 from replay.logprobs import Logprobs, linear_logprobs, token_logprobs
 from replay.logprobs.tensors import without_autocast
-from replay.models.internals import is_sharded_by_fsdp
-from replay.scoring.transform import LogitTransform
+from replay.models.internals import is_sharded_by_fsdp, never_compiled
+from replay.models.wrappers import has_adapters, unwrap
 
 Result = TypeVar("Result")
+_Step = tuple[Callable[..., Tensor], tuple[Any, ...], tuple[tuple[str, Any], ...]]  # function, args, kwargs
+
+_ELEMENT_WISE: dict[str, Callable[..., Any]] = {
+    "mul": torch.mul,
+    "rmul": torch.mul,
+    "imul": torch.mul,
+    "div": torch.div,
+    "truediv": torch.div,
+    "itruediv": torch.div,
+    "add": torch.add,
+    "radd": torch.add,
+    "iadd": torch.add,
+    "tanh": torch.tanh,
+    "sigmoid": torch.sigmoid,
+    "clamp": torch.clamp,
+}
+_ARITHMETIC = {*_ELEMENT_WISE, "sub", "rsub", "isub"}
+# A cast would undo the fp32 arithmetic, and a cut vocabulary shows in the shape of the model's logits.
+_LEFT_OUT = {"float", "to", "type", "type_as", "contiguous", "clone", "getitem", "view", "view_as", "reshape"}
+
+
+@dataclass(frozen=True)
+class LogitTransform:
+    """What a model does to its logits after the head, such as Granite's division or Gemma's softcap.
+
+    The steps are element-wise, with constant operands, so they apply to any selection of logits.
+    """
+
+    steps: tuple[_Step, ...]
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        for function, args, kwargs in self.steps:
+            logits = function(logits, *args, **dict(kwargs))
+        return logits
+
+
+class TransformTracer(TorchFunctionMode):
+    """Records what a forward pass does to one tensor. It skips what it does not know, so check the result.
+
+    No such check shows a learned scale that is still 1 or a bias that is still 0, hence `met_another_tensor`.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.followed: Tensor | None = None
+        self.met_another_tensor = False
+        self._steps: list[_Step] = []
+
+    @property
+    def transform(self) -> LogitTransform | None:
+        return LogitTransform(tuple(self._steps)) if self._steps else None
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        tensors = [operand for operand in (*args, *kwargs.values()) if isinstance(operand, Tensor)]
+        if not args or not any(tensor is self.followed for tensor in tensors) or not isinstance(result, Tensor):
+            return result
+        name = getattr(func, "__name__", "").strip("_")
+        if name in _ARITHMETIC and len(tensors) > 1:
+            self.met_another_tensor = True
+        elif name in _LEFT_OUT and args[0] is self.followed:
+            self.followed = result
+        elif name in _ELEMENT_WISE and args[0] is self.followed:
+            self._steps.append((_ELEMENT_WISE[name], tuple(args[1:]), tuple(kwargs.items())))
+            self.followed = result
+        return result
 
 
 @dataclass(frozen=True)
@@ -27,7 +97,7 @@ class LinearHead:
     transform: LogitTransform | None = None
 
     def cut_to(self, vocabulary: int) -> "LinearHead":
-        """Some families pad the head with rows that they drop from the logits."""
+        """Drop the rows past `vocabulary`, with which some families pad the head."""
         if len(self.weight) == vocabulary:
             return self
         bias = None if self.bias is None else self.bias[:vocabulary]
@@ -74,7 +144,7 @@ def why_not_linear(head: nn.Module) -> str | None:
 
 
 def as_linear(head: nn.Module, hidden: Tensor) -> LinearHead:
-    """Call this during the head's forward pass, which is when FSDP has its weights gathered."""
+    """The head as one matrix product. Call it during the head's forward pass, when FSDP has its weights gathered."""
     base, adapters = _base_and_adapters(head)
     bias = None if base.bias is None else _whole(base.bias)
     linear = LinearHead(hidden.to(base.weight.device), _whole(base.weight), bias)
@@ -84,16 +154,14 @@ def as_linear(head: nn.Module, hidden: Tensor) -> LinearHead:
 
 
 def _whole(parameter: Tensor) -> Tensor:
-    """What is still sharded at this point is tensor-parallel. Those ranks share a batch, so each can use all of it."""
+    """Gather a tensor-parallel weight. Those ranks share a batch, so each can use all of it."""
     return parameter.full_tensor() if hasattr(parameter, "full_tensor") else parameter
 
 
 def _base_and_adapters(head: Any) -> tuple[Any, list[tuple[Any, str]]]:
     """The module that holds the weights in use, and the LoRA adapters that add to it."""
-    if hasattr(head, "modules_to_save") and hasattr(head, "original_module"):
-        copies = [name for name in head.active_adapters if name in head.modules_to_save and not head.disable_adapters]
-        return _base_and_adapters(head.modules_to_save[copies[0]] if copies else head.original_module)
-    if hasattr(head, "lora_A"):
+    head = unwrap(head)
+    if has_adapters(head) and hasattr(head, "lora_A"):
         if head.disable_adapters and head.merged:
             head.unmerge()  # as its own forward would
         is_added = not head.disable_adapters and not head.merged
@@ -102,7 +170,7 @@ def _base_and_adapters(head: Any) -> tuple[Any, list[tuple[Any, str]]]:
 
 
 def _with_lora(linear: LinearHead, layer: Any, name: str, hidden: Tensor) -> LinearHead:
-    """W h + s B A h is one product, of [W, B] with [h, s A h]."""
+    """Add an adapter: W h + s B A h is one product, of [W, B] with [h, s A h]."""
     down, up, scaling = layer.lora_A[name], layer.lora_B[name], layer.scaling[name]
     features = scaling * down(layer.lora_dropout[name](hidden.to(down.weight.dtype)))
     # B is read by calling it on unit vectors and on zero, so that it is gathered if it is sharded on its own.
@@ -158,7 +226,7 @@ class HeadTap(Generic[Result]):
             )
         return self._result
 
-    @torch._disable_dynamo  # unlike torch.compiler.disable, this does not import the compiler
+    @never_compiled
     def _run(self, hidden: Tensor) -> Tensor:
         with without_autocast(hidden.device):
             chosen = select_slots(hidden, self._input_shape, self._slots)
@@ -167,7 +235,7 @@ class HeadTap(Generic[Result]):
 
 
 def select_slots(states: Tensor, input_shape: torch.Size, slots: Tensor) -> Tensor:
-    """[B, S, D] to [len(slots), D]."""
+    """Pick slots from [B, S, D], as [len(slots), D]."""
     if states.shape[:-1] != input_shape:
         raise ReplayError(
             f"The model was given {tuple(input_shape)} tokens and its head got {tuple(states.shape[:-1])} positions, "
@@ -184,5 +252,5 @@ def tie(tensor: Tensor, model_output: Tensor) -> Tensor:
 
 
 def _zero_from(tensor: Tensor) -> Tensor:
-    """An empty sum is exactly 0, with a zero gradient, even where multiplying by 0 would meet an infinity."""
+    """A zero that depends on `tensor`. Unlike a product with 0, an empty sum is safe from infinities."""
     return tensor.flatten()[:0].sum()

@@ -3,16 +3,90 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from replay.scoring.prefix_tree import Pack
-from replay.scoring.tree_attention import TreeAttention, TreeMask
+from replay.rollouts import Experience
 from replay.transfer import to_device
+
+
+def input_tokens(experience: Experience) -> Tensor:
+    """The tokens that the model reads: all but the last, which predicts nothing, unless it is the only one."""
+    return experience.tokens[: max(len(experience.tokens) - 1, 1)]
+
+
+@dataclass(frozen=True)
+class Pack:
+    """Sequences in one row. Each adds one segment to it: its tokens after those that an earlier sequence holds.
+
+    Attributes:
+        slots: for each sequence, where its tokens lie in the row.
+        added: for each sequence, the length of its segment, which may be 0.
+    """
+
+    slots: list[np.ndarray]
+    added: list[int]
+
+    def __len__(self) -> int:
+        return sum(self.added)
+
+    @property
+    def owners(self) -> np.ndarray:
+        """The sequence that added each slot."""
+        return np.repeat(np.arange(len(self.added)), self.added)
+
+    @cached_property
+    def positions(self) -> np.ndarray:
+        """Each slot's position in its sequences."""
+        pairs = zip(self.slots, self.added, strict=True)
+        return np.concatenate([np.arange(len(slots) - added, len(slots)) for slots, added in pairs])
+
+
+def pack_apart(lengths: Sequence[int]) -> Pack:
+    """Sequences one after another, sharing nothing."""
+    return Pack(np.split(np.arange(sum(lengths)), np.cumsum(lengths)[:-1]), list(lengths))
+
+
+def pack_shared(
+    tokens: Sequence[np.ndarray], routes: Sequence[np.ndarray] | None = None, kinds: Sequence[int] | None = None
+) -> Pack:
+    """Share slots for as long as sequences of one kind agree in their `tokens` [T] and their `routes` [T, L, K]."""
+
+    def agreement(ours: int, theirs: int, start: int) -> int:
+        span = slice(start, min(len(tokens[ours]), len(tokens[theirs])))
+        agreed = _leading_true(tokens[ours][span] == tokens[theirs][span])
+        if routes is None:
+            return agreed
+        left, right = routes[ours][start:][:agreed], routes[theirs][start:][:agreed]
+        same = (left == right).all(axis=(1, 2))
+        # Routes are sets. Only the rows that differ as written are worth sorting.
+        same[~same] = (np.sort(left[~same]) == np.sort(right[~same])).all(axis=(1, 2))
+        return _leading_true(same)
+
+    slots: list[np.ndarray] = []
+    added: list[int] = []
+    forks: dict[tuple[int, int, int], list[int]] = {}  # who began a segment, by kind, slot before it and first token
+    for sequence, ids in enumerate(tokens):
+        path, size = np.arange(0), sum(added)
+        while len(path) < len(ids):
+            fork = (kinds[sequence] if kinds else 0, path[-1] if len(path) else -1, ids[len(path)])
+            for earlier in forks.setdefault(fork, []):
+                if agreed := agreement(sequence, earlier, len(path)):
+                    path = slots[earlier][: len(path) + agreed]
+                    break
+            else:
+                forks[fork].append(sequence)
+                break
+        added.append(len(ids) - len(path))
+        slots.append(np.concatenate([path, np.arange(size, size + added[-1])]))
+    return Pack(slots, added)
+
+
+def _leading_true(flags: np.ndarray) -> int:
+    return len(flags) if flags.all() else int(flags.argmin())
 
 
 @dataclass(frozen=True)
@@ -21,7 +95,6 @@ class Layout:
 
     shape: torch.Size
     slots: list[Tensor]
-    pack: Pack | None = None
 
     @staticmethod
     def padded(lengths: Sequence[int]) -> "Layout":
@@ -32,7 +105,7 @@ class Layout:
 
     @staticmethod
     def packed(pack: Pack) -> "Layout":
-        return Layout(torch.Size([1, len(pack)]), [torch.from_numpy(slots) for slots in pack.slots], pack)
+        return Layout(torch.Size([1, len(pack)]), [torch.from_numpy(slots) for slots in pack.slots])
 
     def arrange(self, sequences: Sequence[Tensor], fill: int) -> Tensor:
         """Per-token tensors [T, ...] to [rows, width, ...]."""
@@ -60,34 +133,3 @@ class Layout:
     def tokens_per_slot(self) -> Tensor:
         """[rows, width]: 0 for padding, and more than 1 for a shared prefix."""
         return torch.bincount(torch.cat(self.slots), minlength=self.shape.numel()).view(self.shape)
-
-
-def masked_pack_inputs(pack: Pack, config: Any, device: torch.device, dense: torch.dtype | None) -> dict[str, Any]:
-    """Model arguments that keep a pack's sequences apart with an attention mask, written out in full if `dense`."""
-    windows = attention_windows(config)
-    masks = {}
-    for window in set(windows.values()):
-        attention = TreeAttention(pack, window, device)
-        masks[window] = TreeMask.of(attention) if dense is None else attention.dense(dense)
-    mask = masks.popitem()[1] if len(masks) == 1 else {kind: masks[window] for kind, window in windows.items()}
-    return {"position_ids": to_device(torch.from_numpy(pack.positions)[None], device), "attention_mask": mask}
-
-
-def bounded_pack_inputs(pack: Pack, device: torch.device) -> dict[str, Any]:
-    """Model arguments that tell a variable-length attention kernel where an unshared pack's sequences begin."""
-    bounds = to_device(torch.from_numpy(np.cumsum([0, *pack.branch_lengths], dtype=np.int32)), device)
-    longest = max(pack.branch_lengths)
-    return {
-        "position_ids": to_device(torch.from_numpy(pack.positions)[None], device),
-        "cu_seq_lens_q": bounds,
-        "cu_seq_lens_k": bounds,
-        "max_length_q": longest,
-        "max_length_k": longest,
-    }
-
-
-def attention_windows(config: Any) -> dict[str, int | None]:
-    """For each kind of layer, how far back it attends."""
-    window = getattr(config, "sliding_window", None) or None
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention" if window else "full_attention"]
-    return {kind: window if kind == "sliding_attention" else None for kind in kinds}

@@ -1,7 +1,9 @@
-"""Inputs that are more than token ids: images and their kin, and prompt embeddings."""
+"""Inputs that are more than token ids: images, video, audio and prompt embeddings."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +12,7 @@ from torch import Tensor, nn
 from replay.errors import ReplayError
 from replay.models.overrides import own_forward, replaced_forward
 from replay.rollouts import Experience
-from replay.scoring.layouts import Layout
+from replay.scoring.layouts import Layout, input_tokens
 from replay.transfer import to_device
 
 # Processors return these beside the pixels, and `score` builds its own.
@@ -42,19 +44,25 @@ def media_inputs(experiences: Sequence[Experience], layout: Layout, device: torc
     batched = {}
     for name in names:
         if name.endswith("token_type_ids"):
-            rows = [
-                _per_token(sample.get(name), len(slots)) for sample, slots in zip(inputs, layout.slots, strict=True)
-            ]
+            rows = [_per_token(each, name) for each in experiences]
             batched[name] = layout.arrange(rows, 0)
         else:
             batched[name] = _concatenate(name, [sample[name] for sample in inputs if name in sample])
     return {name: to_device(tensor, device) for name, tensor in batched.items()}
 
 
-def _per_token(types: Tensor | None, length: int) -> Tensor:
-    """A processor marks the prompt only. What follows is text, type 0."""
-    types = torch.zeros(0) if types is None else types.flatten()[:length]
-    return F.pad(types.long(), (0, length - len(types)))
+def _per_token(experience: Experience, name: str) -> Tensor:
+    """A processor's token types, for each input token. What it did not see, or the model sampled, is text: type 0."""
+    length = len(input_tokens(experience))
+    types = (experience.multi_modal_inputs or {}).get(name, torch.zeros(0)).flatten()[:length]
+    types = F.pad(types.long(), (0, length - len(types)))
+    return types.masked_fill(_was_sampled(experience), 0) if name == "mm_token_type_ids" else types
+
+
+def _was_sampled(experience: Experience) -> Tensor:
+    """For each input token. One that is masked out only for its unusable logprob counts too."""
+    in_completion = experience.action_mask | experience.logprobs.isnan()
+    return F.pad(in_completion, (experience.prompt_length, 0))[: len(input_tokens(experience))]
 
 
 def _concatenate(name: str, tensors: list[Tensor]) -> Tensor:
@@ -68,12 +76,21 @@ def _concatenate(name: str, tensors: list[Tensor]) -> Tensor:
 
 
 @contextmanager
-def prompt_embeddings(embedding: nn.Module, experiences: Sequence[Experience], layout: Layout) -> Iterator[None]:
-    """Put the samples' `prompt_embeds` in the embedding layer's output.
+def embedded_inputs(stock: Any, experiences: Sequence[Experience], layout: Layout) -> Iterator[Tensor]:
+    """Yield the model's `input_ids`, and correct its embeddings where they do not follow from those.
 
-    Passing `inputs_embeds` instead would mean embedding the other tokens outside the model's forward pass, where
-    FSDP has the table sharded and DDP does not watch it.
+    `prompt_embeds` go into the embedding layer's output. Passing `inputs_embeds` instead would mean embedding the
+    other tokens outside the model's forward pass, where FSDP has the table sharded and DDP does not watch it.
+
+    An engine embeds a sampled media placeholder as text, where transformers would look for an image to put there.
+    So the model is shown another id, and only its embedding tables get the real one.
     """
+    input_ids, table = layout.arrange(list(map(input_tokens, experiences)), 0), stock.get_input_embeddings()
+    names = (f"{medium}_token_{suffix}" for medium in ("image", "video", "audio") for suffix in ("id", "index"))
+    placeholders = [found for name in names if isinstance(found := getattr(stock.config, name, None), int)]
+    is_hidden = torch.isin(input_ids, torch.tensor(placeholders, dtype=input_ids.dtype))
+    if is_hidden.any():
+        is_hidden &= layout.arrange(list(map(_is_text, experiences)), False)
     slots, vectors = [], []
     for experience, own_slots in zip(experiences, layout.slots, strict=True):
         if experience.prompt_embeds is not None:
@@ -82,18 +99,32 @@ def prompt_embeddings(embedding: nn.Module, experiences: Sequence[Experience], l
                 positions = positions[~experience.is_token_ids[positions]]
             slots.append(own_slots[positions])
             vectors.append(experience.prompt_embeds[positions])
-    if not slots:
-        yield
-        return
 
-    embed = own_forward(embedding)
+    def with_real_ids(embed: Callable[[Tensor], Tensor], ids: Tensor) -> Tensor:
+        if ids.shape == layout.shape:
+            ids = torch.where(to_device(is_hidden, ids.device), to_device(input_ids, ids.device), ids)
+        return embed(ids)
 
-    def embed_with_prompts(input_ids: Tensor) -> Tensor:
-        embedded = embed(input_ids)
-        if input_ids.shape != layout.shape:
+    def with_prompts(embed: Callable[[Tensor], Tensor], ids: Tensor) -> Tensor:
+        embedded = embed(ids)
+        if ids.shape != layout.shape:
             return embedded
         index, values = (to_device(torch.cat(parts), embedded.device) for parts in (slots, vectors))
         return embedded.flatten(0, 1).index_copy(0, index, values.to(embedded.dtype)).view_as(embedded)
 
-    with replaced_forward(embedding, embed_with_prompts):
-        yield
+    with ExitStack() as stack:
+        if is_hidden.any():
+            # Some families have more tables for the same ids, such as Gemma 4's for each layer.
+            size = getattr(table, "num_embeddings", 0)
+            for each in {table, *(each for each in stock.modules() if vars(each).get("num_embeddings") == size)}:
+                stack.enter_context(replaced_forward(each, partial(with_real_ids, own_forward(each))))
+        if slots:
+            stack.enter_context(replaced_forward(table, partial(with_prompts, own_forward(table))))
+        yield input_ids.masked_fill(is_hidden, 0)
+
+
+def _is_text(experience: Experience) -> Tensor:
+    """Which input tokens are known to stand for no media, whatever their id."""
+    if "mm_token_type_ids" in (experience.multi_modal_inputs or {}):
+        return _per_token(experience, "mm_token_type_ids") == 0
+    return _was_sampled(experience) | (experience.multi_modal_inputs is None)

@@ -19,12 +19,12 @@ from replay.transfer import to_device
 
 @dataclass(frozen=True)
 class Scores:
-    """The same for every layout. [B, C] tensors line up with `batch.mask` and hold 0 where it is false.
+    """What `score` returns, the same in every layout. [B, C] tensors line up with `batch.mask`, 0 where it is false.
 
     Attributes:
         logprobs: [B, C] fp32 (float64 for a float64 model), with gradient.
         entropy: [B, C], of the distribution that was scored. It has gradient only under `entropy_grad=True`.
-        members: both sides' logprobs of every member of a support or top-k head. None if its tokens have neither.
+        members: both sides' logprobs of every member of a support or of the top logprobs. None without either.
         load_balancing_loss: [B], one loss per sequence, under `load_balancing=True`.
         layout: the one that was used.
     """
@@ -62,7 +62,7 @@ def score(
     """Run the model once and score the batch's unmasked tokens under the settings they were sampled with.
 
     A model's first call also makes a few tiny forward passes to check its head and its attention. Under FSDP those
-    are collectives, so every rank must make that call.
+    are collectives, so every rank must make that call. Calls on one model from several threads take turns.
 
     Args:
         model: A stock transformers model. Pass the outermost wrapper (DDP, FSDP2, PEFT, `torch.compile`).
@@ -71,8 +71,8 @@ def score(
         layout: "padded"; "packed", end to end; "shared", which also computes common prefixes once; or "auto", the
             smallest that the model passes the checks for.
         entropy_grad: Give `entropy` a gradient.
-        rebuild_support: Where sampling was truncated but no mask was recorded, rebuild top-k, top-p and min-p from
-            the trainer's logits.
+        rebuild_support: Where sampling was truncated but no support was recorded, rebuild top-k, top-p and min-p
+            from the trainer's logits.
         load_balancing: Also compute `load_balancing_loss`, from the experts that ran.
 
     Raises:
@@ -111,6 +111,6 @@ def score(
 
 
 def _no_members(no_logprobs: Tensor) -> Members:
-    """A fully masked micro-batch must still pass through a loss that needs members."""
+    """Empty members, so that a fully masked micro-batch can pass through a loss that needs them."""
     none, no_flags = no_logprobs.detach().long(), no_logprobs.detach().bool()
     return Members(none, none, no_logprobs, no_logprobs.detach(), no_flags, no_flags, has_sampler_logprobs=True)

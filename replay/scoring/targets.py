@@ -1,17 +1,97 @@
-"""The tokens to score, flat, each with the distribution to score it under."""
+"""The tokens to score, each under the distribution that the sampler's logprob for it comes from."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from replay.errors import warn_once
+from replay.errors import ReplayError, warn_once
 from replay.logprobs import LogitAdjustments, Logprobs, SampledSequence, Truncation
 from replay.metrics import Metrics
-from replay.rollouts import Experience, Support
-from replay.scoring.distribution import Distribution
+from replay.rollouts import Experience, Sampling, Support
+from replay.rollouts.advice import how_to_get
 from replay.transfer import to_device
+
+_NEUTRAL = Sampling()
+_PROCESSED = "Start vLLM with --logprobs-mode processed_logprobs, or ask SGLang for return_sampling_mask."
+
+
+@dataclass(frozen=True)
+class Distribution:
+    """What the trainer does to its logits for one sample.
+
+    Attributes:
+        sampling: its temperature and penalties always apply. Its truncation is rebuilt on rows that have no support.
+        support: the rows whose logprobs are reported, or None.
+        is_replayed: whether those rows also restrict the softmax.
+        is_as_drawn: False if the logprobs are not the probabilities that the tokens were drawn with.
+        is_truncated: whether the sampler's logprobs are renormalised over a truncated support.
+    """
+
+    sampling: Sampling = _NEUTRAL
+    support: Support | None = None
+    is_replayed: bool = False
+    is_as_drawn: bool = True
+    is_truncated: bool = False
+
+
+def distribution_of(experience: Experience, *, support: bool, rebuild_support: bool) -> Distribution:
+    if not experience.action_mask.any():
+        return Distribution()
+    sampling = _known_sampling(experience)
+    untruncated = replace(sampling, top_k=None, top_p=1.0, min_p=0.0) if sampling.truncates else sampling
+    recorded = experience.support
+    has_support = recorded is not None and recorded.replayed and len(recorded.ids) > 0
+    kind = experience.logprob_kind or _only_possible_kind(sampling)
+
+    if kind == "processed" or (sampling == _NEUTRAL and not has_support):
+        if sampling.truncates and support and not (has_support or rebuild_support):
+            raise ReplayError(
+                "Its logprobs are renormalised over a truncated support that was not recorded, so a full softmax "
+                f"would bias every ratio. {how_to_get('support', experience.engine)} Or pass rebuild_support=True to "
+                "rebuild the truncation from the trainer's logits, or support=False to accept the bias."
+            )
+        applied = sampling if support and rebuild_support else untruncated
+        return Distribution(applied, recorded, is_replayed=has_support and support, is_truncated=sampling.truncates)
+
+    if kind == "tempered":
+        applied = untruncated
+    else:
+        # SGLang's original logprobs come after the penalties, and vLLM's raw ones before them.
+        applied = replace(untruncated, temperature=1.0) if experience.engine == "sglang" else _NEUTRAL
+    is_as_drawn = applied == sampling and not has_support
+    if not is_as_drawn:
+        warn_once(
+            f"Some samples hold {kind} logprobs, which leave out part of how their tokens were drawn. They are scored "
+            f"the same way, so ratios show the mismatch but are not exact importance weights. {_PROCESSED}"
+        )
+    return Distribution(applied, None if has_support else recorded, is_as_drawn=is_as_drawn)
+
+
+def _known_sampling(experience: Experience) -> Sampling:
+    if experience.sampling is None:
+        raise ReplayError(
+            "The settings it was sampled with are unknown, and a ratio needs the same temperature on both sides. "
+            "Pass sampling=Sampling(temperature=...) or the request to load, decode or Experience."
+        )
+    if experience.sampling.greedy:
+        raise ReplayError(
+            "It was sampled greedily, so its logprobs are not the probabilities its tokens were drawn with. "
+            "Sample with a temperature above 0."
+        )
+    return experience.sampling
+
+
+def _only_possible_kind(sampling: Sampling) -> str:
+    if sampling != _NEUTRAL:
+        raise ReplayError(
+            "Nothing says whether its logprobs come before or after its temperature, truncation and penalties. Pass "
+            'logprob_kind to load, decode or Experience: "raw" (vLLM\'s default), "tempered" (SGLang\'s default) or '
+            '"processed" (vLLM with --logprobs-mode processed_logprobs).'
+        )
+    return "processed"
 
 
 class Targets:
@@ -25,11 +105,11 @@ class Targets:
             [each.tokens[each.prompt_length + scored] for each, scored in zip(experiences, self._scored, strict=True)]
         )
         self._support = Support.concat(map(_unmasked_rows, experiences, distributions))
-        self._is_masked = self._per_row([each.is_masked for each in distributions]) & (self._support.counts > 0)
-        self._is_rebuilt = self._per_row([each.sampling.truncates for each in distributions]) & ~self._is_masked
+        self._is_replayed = self._per_row([each.is_replayed for each in distributions]) & (self._support.counts > 0)
+        self._is_rebuilt = self._per_row([each.sampling.truncates for each in distributions]) & ~self._is_replayed
         is_truncated = self._per_row([each.is_truncated for each in distributions])
-        self._is_unmatched = is_truncated & ~self._is_masked & ~self._is_rebuilt
-        if (self._is_unmatched & self._per_row([each.is_masked for each in distributions])).any():
+        self._is_unmatched = is_truncated & ~self._is_replayed & ~self._is_rebuilt
+        if (self._is_unmatched & self._per_row([each.is_replayed for each in distributions])).any():
             warn_once(
                 "Some tokens were sampled under truncation but their support was not recorded. They are scored over "
                 "the full vocabulary, which biases their ratios (support/unmatched_share). rebuild_support=True "
@@ -46,7 +126,7 @@ class Targets:
         temperatures = [each.sampling.temperature for each in self._distributions]
         return {
             "support": self._support if len(self._support.ids) else None,
-            "replayed": self._is_masked,
+            "replayed": self._is_replayed,
             "temperature": torch.tensor(temperatures, dtype=torch.float64).repeat_interleave(self._counts),
             "adjustments": LogitAdjustments.for_sequences(sequences),
             "truncation": Truncation.for_sequences(sequences),
@@ -54,18 +134,18 @@ class Targets:
 
     def metrics(self, scored: Logprobs) -> Metrics:
         tokens, sizes = len(self.tokens), scored.support_sizes
-        masked, rebuilt = int(self._is_masked.sum()), int(self._is_rebuilt.sum())
-        is_restricted = to_device(self._is_masked | self._is_rebuilt, sizes.device)
+        replayed, rebuilt = int(self._is_replayed.sum()), int(self._is_rebuilt.sum())
+        is_restricted = to_device(self._is_replayed | self._is_rebuilt, sizes.device)
         restricted_sizes = sizes * is_restricted
         not_as_drawn = self._per_row([not each.is_as_drawn for each in self._distributions])
         return (
             Metrics.mean("policy/entropy", scored.entropy.sum(), tokens)
-            + Metrics.mean("support/replayed_share", masked, tokens)
+            + Metrics.mean("support/replayed_share", replayed, tokens)
             + Metrics.mean("support/rebuilt_share", rebuilt, tokens)
             + Metrics.mean("support/unmatched_share", int(self._is_unmatched.sum()), tokens)
             + Metrics.mean("support/sampled_added_share", scored.sampled_added.sum(), rebuilt)
             + Metrics.mean("support/single_share", (restricted_sizes == 1).sum(), tokens)
-            + Metrics.mean("support/size", restricted_sizes.sum(), masked + rebuilt)
+            + Metrics.mean("support/size", restricted_sizes.sum(), replayed + rebuilt)
             + Metrics.max("support/size_max", restricted_sizes.max() if tokens else -torch.inf)
             + Metrics.mean("fallback/inexact_logprob_share", int(not_as_drawn.sum()), tokens)
             + Metrics.sum("fallback/unusable_logprobs", sum(each.unusable_logprobs for each in self._experiences))

@@ -1,4 +1,4 @@
-"""Does the data fit the model? All of it is checked on the host, before the forward pass."""
+"""Checks that the data fits the model, all on the host and before the forward pass."""
 
 from collections.abc import Iterator, Sequence
 
@@ -10,10 +10,11 @@ from replay.models.wrappers import language_model
 from replay.rollouts import Experience
 from replay.rollouts.advice import how_to_get
 from replay.routing import find_routers
-from replay.scoring.distribution import Distribution, distribution_of
+from replay.scoring.layouts import input_tokens
 from replay.scoring.media import check_media
-from replay.scoring.planning import input_tokens
-from replay.scoring.probe import facts_about
+from replay.scoring.probe import facts_about, lock_of
+from replay.scoring.rope import rope_lengths
+from replay.scoring.targets import Distribution, distribution_of
 from replay.values import located
 
 
@@ -29,16 +30,19 @@ def check(
 
     Call it on every rank, with or without data: a model's first check includes a two-token forward pass.
     """
-    check_inputs(model, experiences)
-    distributions(experiences, support=support, rebuild_support=rebuild_support)
-    for origin, experience in _with_origins(experiences):
-        if routes and experience.routed_experts is not None:
-            find_routers(model).align(experience.routed_experts, origin)
+    with lock_of(model):
+        check_inputs(model, experiences)
+        distributions(experiences, support=support, rebuild_support=rebuild_support)
+        for origin, experience in _with_origins(experiences):
+            rope_lengths(model, [experience])
+            if routes and experience.routed_experts is not None:
+                find_routers(model).align(experience.routed_experts, origin)
 
 
 def check_inputs(model: nn.Module, experiences: Sequence[Experience]) -> None:
     embedding = language_model(model).get_input_embeddings()
-    vocabulary = facts_about(model).head.vocabulary
+    with lock_of(model):
+        vocabulary = facts_about(model).head.vocabulary
     for origin, experience in _with_origins(experiences):
         with located(origin):
             check_media(experience, embedding)

@@ -8,10 +8,10 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 import replay
-from replay.scoring import tree_attention
+from replay.scoring import attention
+from replay.scoring.attention import TreeAttention, TreeMask
+from replay.scoring.layouts import pack_shared
 from replay.scoring.planning import pads
-from replay.scoring.prefix_tree import pack_shared
-from replay.scoring.tree_attention import TreeAttention, TreeMask
 from tests.models import tiny_model
 from tests.rollout_factory import dense_logprobs, gradients, sample_experiences
 from tests.scoring.test_score import TensorShapes
@@ -51,7 +51,7 @@ def test_only_positions_whose_routes_agree_as_sets_are_shared():
 @pytest.mark.parametrize("block", [1, 5, 256])
 @pytest.mark.parametrize("seed", range(4))
 def test_tree_attention_equals_attention_over_each_sequence(monkeypatch, seed, block, window):
-    monkeypatch.setitem(tree_attention._BLOCK_TOKENS, "cpu", block)
+    monkeypatch.setitem(attention._BLOCK_TOKENS, "cpu", block)
     pack = pack_shared(random_tree(seed))
     states = torch.randn(3, 1, 2, len(pack), 4, dtype=torch.float64, requires_grad=True)
     mask = TreeMask.of(TreeAttention(pack, window, torch.device("cpu")))
@@ -69,20 +69,6 @@ def test_tree_attention_equals_attention_over_each_sequence(monkeypatch, seed, b
     torch.testing.assert_close(actual, expected)
     torch.testing.assert_close(*(torch.autograd.grad(output, states, upstream) for output in (actual, expected)))
     torch.testing.assert_close(F.scaled_dot_product_attention(*states, attn_mask=mask.clone(), scale=0.3), attended)
-
-
-@pytest.mark.filterwarnings("ignore::UserWarning:torch")  # that the CPU has no fused kernel for it
-@pytest.mark.parametrize("seed", range(4))
-def test_the_gpus_causal_path_equals_attention_over_each_sequence(monkeypatch, seed):
-    monkeypatch.setattr(tree_attention, "_LOWER_RIGHT_DEVICES", ("cpu",))
-    test_tree_attention_equals_attention_over_each_sequence(monkeypatch, seed, block=2, window=None)
-
-
-def test_the_gpus_causal_path_allocates_nothing_quadratic(monkeypatch):
-    monkeypatch.setattr(tree_attention, "_LOWER_RIGHT_DEVICES", ("cpu",))
-    pack = pack_shared([np.repeat([0, ending], 1000) for ending in (1, 2)])
-    biases = [block.lower_right for block in TreeAttention(pack, None, torch.device("cpu"))._blocks[1:]]
-    assert [(bias.seq_len_q, bias.seq_len_kv, bias.numel() < 1000) for bias in biases] == [(1000, 2000, True)] * 2
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -137,19 +123,19 @@ def test_auto_computes_a_groups_prompt_once_unless_its_routes_differ(experiences
     torch.testing.assert_close(replay.score(model, batch).logprobs, dense_logprobs(model, batch).float())
 
 
-@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize("kind", ["sdpa", "eager"])
 @pytest.mark.parametrize("lengths", [(40, 40, 40), (40, 39, 34), (40, 3, 3, 3)])
-def test_auto_computes_no_more_slots_than_pads_says_to_charge(attention, lengths):
+def test_auto_computes_no_more_slots_than_pads_says_to_charge(kind, lengths):
     model = tiny_model("llama")
-    model.set_attn_implementation(attention)
+    model.set_attn_implementation(kind)
     batch = replay.collate(
         replay.Experience(
             tokens=[3 + row] * length, prompt_length=length - 1, logprobs=[-1.0], sampling=replay.Sampling()
         )
         for row, length in enumerate(lengths)
     )
-    assert [pads(model, layout) for layout in ("auto", "padded", "shared")] == [attention == "eager", True, False]
-    assert tokens_computed(model, batch) <= (len(lengths) * max(lengths) if attention == "eager" else sum(lengths))
+    assert [pads(model, layout) for layout in ("auto", "padded", "shared")] == [kind == "eager", True, False]
+    assert tokens_computed(model, batch) <= (len(lengths) * max(lengths) if kind == "eager" else sum(lengths))
 
 
 def test_no_tensor_grows_with_the_square_of_the_pack():

@@ -8,7 +8,7 @@ import replay
 from tests.models import MOE_CONFIGS, randomise, tiny_model
 from tests.rollout_factory import completion_logprobs, gradients, sample_experiences
 
-IMAGE, IMAGE_START, IMAGE_END = 120, 121, 122
+IMAGE, IMAGE_START, IMAGE_END, VIDEO = 120, 121, 122, 123
 
 
 def vision_language_moe(seed):
@@ -18,7 +18,7 @@ def vision_language_moe(seed):
         text_config={**MOE_CONFIGS["qwen3_moe"], "rope_parameters": rope},
         vision_config={**vision, "patch_size": 2, "num_position_embeddings": 16, "deepstack_visual_indexes": [0]},
         image_token_id=IMAGE,
-        video_token_id=123,
+        video_token_id=VIDEO,
         vision_start_token_id=IMAGE_START,
         vision_end_token_id=IMAGE_END,
     )
@@ -100,3 +100,29 @@ def test_prompt_embeddings_equal_inputs_embeds():
 
     with pytest.raises(replay.ReplayError, match="are 7 wide"):
         replay.score(model, replay.collate([replace(whole, prompt_embeds=torch.randn(4, 7))]))
+
+
+@pytest.mark.parametrize("placeholder", [IMAGE, VIDEO])
+@pytest.mark.parametrize("grid", [(4, 4), (0, 0)])
+def test_a_sampled_placeholder_is_embedded_as_text(placeholder, grid):
+    model, reference, twin = vision_language_moe(seed=0), vision_language_moe(seed=0), 77
+    table = reference.get_input_embeddings().weight
+    table.data[twin] = table.data[placeholder]  # an ordinary token that the reference reads as the placeholder
+    ordinary, other = image_experience(reference, grid, [11, twin, 13]), image_experience(reference, (2, 4), [14])
+    sampled = replace(ordinary, tokens=ordinary.tokens.masked_fill(ordinary.tokens == twin, placeholder))
+    with replay.force_routes(reference, ordinary.routed_experts[None]):
+        logits = own_forward(reference, ordinary.tokens[:-1], ordinary.multi_modal_inputs)
+    expected, actual = completion_logprobs(logits, sampled), replay.score(model, replay.collate([sampled, other]))
+    torch.testing.assert_close(actual.logprobs[0], expected.float())
+    (actual.logprobs[0].sum() + expected.sum()).backward()
+    torch.testing.assert_close(model.get_input_embeddings().weight.grad[placeholder], table.grad[twin])
+    assert table.grad[twin].any()
+
+
+def test_a_processor_that_saw_the_sampled_placeholder_changes_nothing():
+    model = vision_language_moe(seed=0)
+    sample = image_experience(model, (4, 4), [11, 12, 13])
+    sample = replace(sample, tokens=sample.tokens.masked_fill(sample.tokens == 12, IMAGE))
+    media = sample.multi_modal_inputs | {"mm_token_type_ids": (sample.tokens == IMAGE).long()[None]}
+    logprobs = replay.score(model, replay.collate([sample, replace(sample, multi_modal_inputs=media)])).logprobs
+    torch.testing.assert_close(logprobs[0], logprobs[1])

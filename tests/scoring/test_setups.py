@@ -2,6 +2,7 @@
 
 import copy
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 
 import replay
+from replay.scoring import check, head_inputs
 from tests.models import tiny_model
 from tests.rollout_factory import completion_logprobs, dense_logprobs, gradients, sample_experiences, token_weights
 
@@ -145,6 +147,20 @@ def test_a_softcap_is_followed_when_the_config_changes(batch):
     assert not torch.allclose(assert_equals_dense(model, batch)[0].logprobs, capped.logprobs)
 
 
+def test_only_a_number_that_the_model_reads_makes_score_probe_again(batch):
+    model, passes = tiny_model("cohere", logit_scale=2.0), []
+    batch = replay.collate(replace(experience, routed_experts=None) for experience in batch.experiences)
+    model.step = model.config.step = 0
+    replay.score(model, batch)
+    model.get_input_embeddings().register_forward_hook(lambda *_: passes.append(1))
+    for step in (1, 2):
+        model.step, model.config.step, model.last_loss = step, step, 1 / step
+        replay.score(model, batch)
+    assert len(passes) == 2
+    model.logit_scale = 0.5
+    assert_equals_dense(model, batch)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_autocast_rounds_the_decoder_but_never_the_head(batch, dtype):
     model, hidden = tiny_model(), []
@@ -169,6 +185,64 @@ def test_two_models_in_one_process(batch):
         policy(input_ids=batch.input_ids)
         own = replay.score(reference, batch, routes=False).logprobs
     torch.testing.assert_close(own, dense_logprobs(tiny_model(), batch, routes=False).float())
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda model, batch: replay.score(model, batch).logprobs,
+        lambda model, batch: head_inputs(model, batch).head.logits(),
+        lambda model, batch: check(model, batch.experiences),
+    ],
+)
+def test_threads_take_turns_on_one_model(batch, call):
+    """The second call starts in the middle of the first one's probe, and would outlast it."""
+    model, reference, second, is_inside, is_done = tiny_model(), tiny_model(), [], threading.Event(), threading.Event()
+    attributes = [set(vars(module)) for module in model.modules()]
+
+    def interleave(*_):
+        if threading.current_thread() is not threading.main_thread():
+            is_inside.set()
+            is_done.wait(0.02)
+        elif not second:
+            second.append(pool.submit(call, model, batch[3:]))
+            assert not is_inside.wait(0.2)
+
+    model.get_input_embeddings().register_forward_hook(interleave)
+    with ThreadPoolExecutor(1) as pool:
+        first = call(model, batch[:3])
+        is_done.set()
+    torch.testing.assert_close([first, second[0].result()], [call(reference, batch[:3]), call(reference, batch[3:])])
+    assert [set(vars(module)) for module in model.modules()] == attributes
+
+
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
+def test_a_checkpoints_rerun_keeps_its_routes_while_another_thread_scores(batch):
+    model, plain, second, is_inside, is_done = (
+        tiny_model().train(),
+        tiny_model(),
+        [],
+        threading.Event(),
+        threading.Event(),
+    )
+    model.gradient_checkpointing_enable()
+    other = replay.collate(replace(each, routed_experts=(each.routed_experts + 1) % 8) for each in batch.experiences)
+    logprobs = replay.score(model, batch).logprobs
+
+    def interleave(*_):
+        if threading.current_thread() is not threading.main_thread():
+            is_inside.set()
+            is_done.wait(0.2)
+        elif not second:
+            second.append(pool.submit(replay.score, model, other))
+            is_inside.wait(0.2)
+
+    model.model.layers[-1].self_attn.register_forward_hook(interleave)
+    with ThreadPoolExecutor(1) as pool:
+        actual = gradients(model, logprobs)
+        is_done.set()
+    torch.testing.assert_close(actual, gradients(plain, replay.score(plain, batch).logprobs))
+    torch.testing.assert_close(second[0].result().logprobs, replay.score(plain, other).logprobs)
 
 
 @pytest.mark.parametrize("fullgraph", [True, pytest.param(False, marks=pytest.mark.slow)])
