@@ -29,7 +29,7 @@ assert metrics.reduce() == {"my/length": 12.5}  # over all ranks
 | `metrics.reduce(group=None)` | A dict of floats over all ranks. Every rank must call it, and gets all keys. |
 | `reduced.histograms`, `reduced.tables` | The counts behind quantiles and expert load. |
 | `Metrics.mean`, `.means`, `.sum`, `.max`, `.min`, `.ess` | Your own keys, from tensors or numbers. |
-| `Metrics.later(finish, *tensors)` | Keys that `finish` computes on the host, from float64 arrays, when they are read. |
+| `Metrics.later(finish, *tensors)` | Keys that `finish` computes from float64 arrays, when they are read. |
 | `replay.metrics.REGISTRY`, `describe(key)` | The tables below, as data. |
 
 - **Ratio** means the trainer's probability of the sampled token over the sampler's. The trainer's side is

@@ -105,7 +105,9 @@ _MISMATCH = (
     ),
     Entry("mismatch/support_tv", "Exact total variation distance over the same supports.", healthy=(None, 0.05)),
     Entry(
-        "mismatch/head_mass", "Sampler's probability inside its top-k head. Centering approximates the rest.", neutral=1
+        "mismatch/head_mass",
+        "Sampler's probability inside its top logprobs. Centering approximates the rest.",
+        neutral=1,
     ),
     Entry("mismatch/staleness_mean", "Weight versions between sampling a token and training on it."),
     Entry("mismatch/staleness_max", "The most such versions for any token.", "max"),

@@ -26,7 +26,7 @@ class Rewards:
     """The weighted sum of the configured functions.
 
     A function returns one value for each completion. `None` means that it does not apply. A sample is dropped if a
-    function raises, exits or times out on it, or returns something that is not a finite number, or if no function applies.
+    function raises, exits or times out on it, if its value is not a finite number, or if no function applies.
     """
 
     def __init__(self, config: Config, columns: Collection[str], tokenizer: Any = None) -> None:
