@@ -3,7 +3,7 @@
 import json
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -47,28 +47,31 @@ def doctor(
 
     Exit status: 0 with no finding, 1 with findings, 2 for bad input.
     """
+    import torch
+
     from replay import diagnostics
+    from replay.models.loading import load_config, load_model, load_tokenizer
     from replay.rollouts.files.loading import Reader
 
     if html is not None and html.is_dir():
         raise ReplayError(f"--html takes the name of a file, and {html} is a folder.")
     sampling = options.sampling_from(temperature, top_k, top_p, min_p)
-    source = {"revision": revision, "trust_remote_code": trust_remote_code}
+    source: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
     # Whatever a library or a model's own code prints must not end up in the JSON.
     with redirect_stdout(sys.stderr), _status() as progress:
         progress("Reading the rollouts")
-        base = _base_model(model, source)
-        config = _config(base, source if base == model else source | {"revision": None})
+        with _blamed_on_model():
+            config = load_config(model, **source)
         experiences = _read(Reader(rollouts, config, sampling, logprob_kind, (), skip_bad, uneven_routes=True))
         progress("Loading the model")
+        device_map = None if device == "auto" and not torch.cuda.is_available() else device
+        with _blamed_on_model():
+            loaded = load_model(model, dtype=dtype, multimodal=True, device_map=device_map, **source)
+        tokenizer = None
+        with suppress(ReplayError):  # it only makes the worst tokens readable
+            tokenizer = load_tokenizer(model, **source)
         diagnosis = diagnostics.doctor(
-            _model(model, config, source, dtype, device),
-            experiences,
-            tokenizer=_tokenizer(model, source) or (_tokenizer(base, {}) if base != model else None),
-            max_tokens=max_tokens,
-            routes=routes,
-            fp32=True,
-            progress=progress,
+            loaded, experiences, tokenizer=tokenizer, max_tokens=max_tokens, routes=routes, fp32=True, progress=progress
         )
     print(json.dumps(diagnosis.to_dict(), indent=2) if as_json else diagnosis)
     if html is not None:
@@ -92,7 +95,7 @@ def _status() -> Iterator[Callable[[str], None]]:
 
 
 def _read(reader: "Reader") -> "Sequence[Experience]":
-    """Saved files stay memory-mapped, so only the samples that get examined are read."""
+    """All the rollouts. Saved files stay memory-mapped, so only the samples that get examined are read."""
     from replay.rollouts.files.loading import Rollouts
 
     parts = [part if isinstance(part, Sequence) else list(part) for part in reader.files()]
@@ -102,49 +105,8 @@ def _read(reader: "Reader") -> "Sequence[Experience]":
 
 
 @contextmanager
-def _loading(name: str) -> Iterator[None]:
-    # transformers, the hub and safetensors share no error type, and status 1 must only ever mean findings.
+def _blamed_on_model() -> Iterator[None]:
     try:
         yield
-    except Exception as error:
-        raise ReplayError(f"Cannot load --model {name}: {error}") from error
-
-
-def _base_model(name: str, source: dict[str, Any]) -> str:
-    """The model that an adapter was trained on, or `name` itself."""
-    from transformers.utils import find_adapter_config_file
-
-    with _loading(name):
-        adapter = find_adapter_config_file(name, revision=source["revision"])
-        return name if adapter is None else json.loads(Path(adapter).read_text())["base_model_name_or_path"]
-
-
-def _config(name: str, source: dict[str, Any]) -> Any:
-    from transformers import AutoConfig
-
-    with _loading(name):
-        return AutoConfig.from_pretrained(name, **source)
-
-
-def _model(name: str, config: Any, source: dict[str, Any], dtype: str, device: str) -> Any:
-    import torch
-    import transformers
-
-    has_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    auto = transformers.AutoModelForImageTextToText if has_images else transformers.AutoModelForCausalLM
-    device_map = None if device == "auto" and not torch.cuda.is_available() else device
-    with _loading(name):
-        return auto.from_pretrained(name, dtype=dtype, device_map=device_map, **source)
-
-
-def _tokenizer(name: str, source: dict[str, Any]) -> Any:
-    """None for a checkpoint without one: it only makes the worst tokens readable."""
-    from transformers import AutoTokenizer
-
-    try:
-        with _loading(name):
-            tokenizer = AutoTokenizer.from_pretrained(name, **source)
-    except ReplayError:
-        return None
-    # Without its files, a tokenizer class still loads, and knows nothing but its special tokens.
-    return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) + 1 else None
+    except ReplayError as error:
+        raise ReplayError(f"--model: {error}") from error

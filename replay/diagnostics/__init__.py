@@ -1,6 +1,6 @@
 """Explain the mismatch between a sampler and a trainer."""
 
-from replay.diagnostics.doctor.diagnosis import Diagnosis, Finding
-from replay.diagnostics.doctor.examination import doctor
+from replay.diagnostics.causes.examination import doctor
+from replay.diagnostics.diagnosis import Diagnosis, Finding
 
 __all__ = ["Diagnosis", "Finding", "doctor"]

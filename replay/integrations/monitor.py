@@ -1,29 +1,89 @@
 """`Monitor`: one call that sends a step's metrics to wandb and to a folder that `replay report` reads."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from numbers import Integral
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
-import torch.distributed as dist
+import numpy as np
+import torch
+from torch import Tensor
 
-from replay.diagnostics.report.layout import PROFILES, was_measured
+from replay.diagnostics.report.layout import LOG_RATIO_KEY, PROFILES, was_measured
 from replay.diagnostics.report.runs import TOKENS_FILE, append_metrics, prepare_folder
-from replay.diagnostics.report.selection import Scored, take_snapshot
-from replay.diagnostics.report.snapshot import Snapshot
-from replay.distributed import world_size
+from replay.diagnostics.report.snapshot import Snapshot, take_snapshot
+from replay.diagnostics.tokens import Decode, ScoredTokens, decoder_of, token_texts
+from replay.distributed import rank
 from replay.errors import ReplayError
-from replay.integrations.observation import Observation
-from replay.integrations.wandb.alerts import Watch
-from replay.integrations.wandb.log import LOG_RATIO_KEY, RunLog, histogram, views
+from replay.integrations.wandb.log import RunLog, Watch, histogram, views
 from replay.metrics import Metrics, Reduced
-from replay.rollouts import Batch
+from replay.rollouts import Batch, Experience
+from replay.scoring import Scores
 
-if TYPE_CHECKING:
-    from replay.scoring import Scores
+
+@dataclass(frozen=True)
+class _Observed:
+    """An experience without its routes and support, which are most of its memory."""
+
+    origin: str | None
+    reward: float | None
+    tokens: Tensor
+    prompt_length: int
+    logprobs: Tensor
+    has_route: Tensor | None
+
+    @classmethod
+    def of(cls, experience: Experience) -> "_Observed":
+        routes = experience.routed_experts
+        return cls(
+            experience.origin,
+            experience.reward,
+            experience.tokens,
+            experience.prompt_length,
+            experience.logprobs.masked_fill(~experience.action_mask, torch.nan),
+            None if routes is None else (routes[..., 0] >= 0).any(dim=1),
+        )
+
+
+class _Observation:
+    """What is kept of a micro-batch until its step is logged. Only reading it waits for the device."""
+
+    def __init__(self, batch: Batch, scores: Scores) -> None:
+        if scores.logprobs.shape != batch.mask.shape:
+            raise ReplayError(
+                f"These scores are {list(scores.logprobs.shape)} but the batch is {list(batch.mask.shape)}. "
+                "Pass the micro-batch that was scored."
+            )
+        self._samples = [_Observed.of(experience) for experience in batch.experiences]
+        self._logprobs = scores.logprobs.detach()
+        self._routing: tuple[Tensor, Tensor] | None = None
+        if scores.routes is not None and scores.route_disagreement is not None and scores.routes.numel():
+            has_router = scores.routes[..., 0].amax(dim=(0, 1)) >= 0
+            self._routing = (scores.route_disagreement, has_router)
+
+    def sequences(self, decode: Decode | None, first: int, replayed: bool) -> Iterator[ScoredTokens]:
+        """Samples with no origin are numbered from `first`. `replayed` says whether their routes were forced."""
+        logprobs = self._logprobs.cpu().double().numpy()
+        for row, sample in enumerate(self._samples):
+            yield ScoredTokens(
+                origin=sample.origin or f"sample {first + row}",
+                reward=sample.reward,
+                prompt_length=sample.prompt_length,
+                texts=partial(_texts, decode, sample.tokens),
+                sampler=sample.logprobs.double().numpy(),
+                trainer=logprobs[row, : len(sample.logprobs)],
+                disagreement=partial(self._disagreement, row, sample.has_route if replayed else None),
+            )
+
+    def _disagreement(self, row: int, has_route: Tensor | None) -> np.ndarray | None:
+        if self._routing is None or has_route is None:
+            return None
+        differs, has_router = self._routing
+        table = differs[row, : len(has_route)].cpu().float()
+        return table.masked_fill(~(has_route[:, None] & has_router.cpu()), torch.nan).numpy()
 
 
 @dataclass
@@ -32,9 +92,9 @@ class _Step:
 
     number: int
     metrics: Reduced = field(default_factory=Reduced)
-    observations: list[Observation] = field(default_factory=list)
+    observations: list[_Observation] = field(default_factory=list)
 
-    def add(self, metrics: Reduced, observations: list[Observation]) -> None:
+    def add(self, metrics: Reduced, observations: list[_Observation]) -> None:
         self.metrics.update(metrics)
         self.metrics.histograms.update(metrics.histograms)
         self.observations = observations or self.observations
@@ -61,9 +121,7 @@ class Monitor:
             raise ReplayError(f"views_every must be a whole number of steps, at least 1, not {views_every!r}.")
         if tokenizer is not None and not callable(getattr(tokenizer, "decode", None)):
             raise ReplayError(f"tokenizer needs a decode(ids) method, which a {type(tokenizer).__name__} lacks.")
-        self._decode = None if tokenizer is None else tokenizer.decode
-        if getattr(tokenizer, "clean_up_tokenization_spaces", False):  # would change the text, or warn that it does not
-            self._decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+        self._decode = decoder_of(tokenizer)
         self._folder = None if output_dir is None else Path(output_dir)
         self._folder_is_ready = False
         self._run = run
@@ -71,18 +129,18 @@ class Monitor:
         self._views_every = views_every
         self._views_step: int | None = None
         self._watch = Watch()
-        self._observations: list[Observation] = []
+        self._observations: list[_Observation] = []
         self._step: _Step | None = None
         self._observed: _Step | None = None
         self._unshown: _Step | None = None
 
-    def observe(self, batch: Batch, scores: "Scores") -> None:
+    def observe(self, batch: Batch, scores: Scores) -> None:
         """Add a micro-batch's tokens to the next `log`. Keeps no graph and never waits for the device."""
-        if _is_first_rank():
-            self._observations.append(Observation(batch, scores))
+        if rank() == 0:
+            self._observations.append(_Observation(batch, scores))
 
     def log(
-        self, metrics: Mapping[str, float], step: int, *, batch: Batch | None = None, scores: "Scores | None" = None
+        self, metrics: Mapping[str, float], step: int, *, batch: Batch | None = None, scores: Scores | None = None
     ) -> Reduced:
         """Log one step and return its plain numbers. Several calls may share a step.
 
@@ -97,7 +155,7 @@ class Monitor:
         elif batch is not None or scores is not None:
             raise ReplayError("Pass both batch and scores, or neither.")
         reduced = _reduced(metrics)
-        if _is_first_rank():
+        if rank() == 0:
             observations, self._observations = self._observations, []
             self._write(int(step), reduced, observations)
         return reduced
@@ -116,7 +174,7 @@ class Monitor:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _write(self, number: int, metrics: Reduced, observations: list[Observation]) -> None:
+    def _write(self, number: int, metrics: Reduced, observations: list[_Observation]) -> None:
         if self._folder is not None:
             self._append(self._folder, number, metrics)
         step = self._merge(number, metrics, observations)
@@ -137,7 +195,7 @@ class Monitor:
             self._folder_is_ready = True
         append_metrics(folder, number, metrics)
 
-    def _merge(self, number: int, metrics: Reduced, observations: list[Observation]) -> _Step:
+    def _merge(self, number: int, metrics: Reduced, observations: list[_Observation]) -> _Step:
         if self._step is None or self._step.number != number:
             self._step = _Step(number)
         self._step.add(metrics, observations)
@@ -148,11 +206,11 @@ class Monitor:
         return self._step
 
     def _take_snapshot(self, step: _Step) -> Snapshot:
-        """The tokens are those of the latest step that had any, since a caller need not observe every step."""
+        """Save and return the tokens of the latest step that had any, since a caller need not observe every step."""
         self._unshown, self._views_step = None, step.number
         source = self._observed or step
         replayed = source.metrics.get("routing/replayed_share") != 0
-        sequences: list[Scored] = []
+        sequences: list[ScoredTokens] = []
         for observation in source.observations:
             sequences += observation.sequences(self._decode, len(sequences), replayed)
         snapshot = take_snapshot(source.number, sequences, source.metrics.histograms.get(LOG_RATIO_KEY))
@@ -187,5 +245,5 @@ def _reduced(metrics: Mapping[str, float]) -> Reduced:
     return reduced
 
 
-def _is_first_rank() -> bool:
-    return world_size() == 1 or dist.get_rank() == 0
+def _texts(decode: Decode | None, tokens: Tensor, start: int, end: int) -> list[str]:
+    return token_texts(decode, tokens[:end].tolist(), start, end)

@@ -12,7 +12,7 @@ import wandb
 import replay
 from replay.diagnostics.report.runs import read_runs
 from replay.integrations.monitor import Monitor
-from replay.integrations.wandb.alerts import QUIET_STEPS, Watch
+from replay.integrations.wandb.log import QUIET_STEPS, Watch
 from tests.diagnostics.report import steps
 from tests.diagnostics.report.steps import BAD_GAP, BAD_INDEX, BAD_LAYER, BAD_POSITIONS, BAD_SAMPLE, Tokenizer, scored
 from tests.distributed import run_ranks

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from replay.diagnostics.report.bins import even_bins, reach
 from replay.diagnostics.report.layout import Curve, Profile, is_share
 from replay.diagnostics.report.runs import Run
 from replay.diagnostics.report.snapshot import RouterMap
-from replay.diagnostics.report.text import visible
+from replay.diagnostics.text import visible
+from replay.metrics import Histogram
 
 Figure = dict[str, Any]
 
@@ -29,6 +29,8 @@ _COLOURS = ("#2563eb", "#ea7317", "#0d9488", "#9333ea", "#db2777", "#65a30d", "#
 _HEAT = [[0, "#f1f5fb"], [0.3, "#a8c5f2"], [0.65, "#3b6fd8"], [1, "#1e1b5e"]]
 _GUIDE = {"color": "#94a3b8", "width": 1, "dash": "dot"}
 _BOUND = {"color": "#dc2626", "width": 1, "dash": "dash"}
+BINS = 61
+_TAIL = 0.001
 
 
 def colour(run_index: int) -> str:
@@ -189,7 +191,7 @@ def _line(index: int, run: Run, series: dict[int, float], *, dotted: bool) -> di
 
 
 def _crossed_bounds(panel: Curve, values: Sequence[float]) -> list[dict[str, Any]]:
-    """A bound far from the data would flatten the curves, so only those that were crossed are drawn."""
+    """Lines at the healthy bounds that were crossed. One far from the data would flatten the curves."""
     low, high = panel.entry.healthy
     crossed = [low] if low is not None and min(values) < low else []
     crossed += [high] if high is not None and max(values) > high else []
@@ -217,9 +219,22 @@ def _label(bucket: str) -> str:
 
 
 def _plain(text: str) -> str:
-    """Plotly reads some HTML tags in labels, links among them."""
+    """Escape a label. Plotly reads some HTML tags, links among them."""
     return escape(visible(text), quote=False)
 
 
 def _short(value: float) -> float:
     return float(f"{value:.7g}")
+
+
+def reach(histogram: Histogram) -> float:
+    """How far from 0 all but the outermost tokens lie."""
+    return max(abs(histogram.quantile(_TAIL)), abs(histogram.quantile(1 - _TAIL)), 1e-4)
+
+
+def even_bins(histogram: Histogram, limit: float) -> tuple[np.ndarray, np.ndarray]:
+    """Counts and edges in even bins from -`limit` to `limit`. The outer bins also hold everything beyond them."""
+    edges = np.linspace(-limit, limit, BINS + 1)
+    below = np.interp(edges, histogram.edges, np.cumsum([0, *histogram.counts]))
+    below[[0, -1]] = 0, sum(histogram.counts)
+    return np.diff(below), edges

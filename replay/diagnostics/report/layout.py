@@ -10,6 +10,8 @@ from enum import Enum
 
 from replay.metrics import REGISTRY, Entry, describe
 
+LOG_RATIO_KEY = "mismatch/log_ratio"
+
 
 @dataclass(frozen=True)
 class Curve:
@@ -157,7 +159,7 @@ def is_healthy(key: str, value: float) -> bool:
 
 
 def healthy_range(key: str) -> str:
-    """In words. Empty for a key without one."""
+    """The key's healthy range in words, or "" if it has none."""
     entry = describe(key)
     low, high = (None if bound is None else as_text(key, bound) for bound in (entry.healthy if entry else (None, None)))
     if low is None:

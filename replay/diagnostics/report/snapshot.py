@@ -1,15 +1,27 @@
-"""`tokens.json`: a small sample of one step's tokens, which a run folder keeps for the report."""
+"""Choose, store and read `tokens.json`: the small sample of one step's tokens that the report shows."""
 
 import json
+import math
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import ClassVar, Self
 
+import numpy as np
+
+from replay.diagnostics.text import visible
+from replay.diagnostics.tokens import ScoredTokens, worst_tokens
 from replay.errors import ReplayError
 from replay.io import write_atomically
 from replay.metrics import Histogram
 
 VERSION = 1
+PAIRS = 2000
+WORST_TOKENS = 20
+COMPLETIONS = 6
+COMPLETION_TOKENS = 400
+CONTEXT_TOKENS = 24
+MAP_COLUMNS = 128
 
 
 @dataclass(frozen=True)
@@ -26,7 +38,7 @@ class Token:
 
 
 @dataclass(frozen=True)
-class WorstToken:
+class TokenInContext:
     """`position` counts from the start of the prompt. `context` is the text just before the token."""
 
     origin: str
@@ -71,7 +83,7 @@ class Snapshot:
     log_ratios: Histogram | None
     pairs: list[tuple[float, float]]
     router_map: RouterMap | None
-    worst_tokens: list[WorstToken]
+    worst_tokens: list[TokenInContext]
     completions: list[Completion]
 
     def __post_init__(self) -> None:
@@ -101,3 +113,92 @@ class Snapshot:
             first = error.errors()[0]
             where = ".".join(map(str, first["loc"])) or "the top level"
             raise ReplayError(f"{path} is not a token sample: at {where}, {first['msg']}. {cure}") from error
+
+
+def take_snapshot(step: int, sequences: Sequence[ScoredTokens], log_ratios: Histogram | None) -> Snapshot:
+    live = [sequence for sequence in sequences if sequence.live.any()]
+    # Once a policy is sure of itself, a group is one completion many times over.
+    distinct = list({(each.origin, each.sampler.tobytes()): each for each in live}.values())
+    return Snapshot(
+        step=step,
+        log_ratios=log_ratios,
+        pairs=_pairs(live) if live else [],
+        router_map=_router_map(sequences),
+        worst_tokens=[
+            TokenInContext(
+                origin=visible(distinct[token.sample].origin),
+                position=token.position,
+                context=visible(token.context),
+                text=visible(token.text),
+                sampler=_rounded(token.sampler_logprob),
+                trainer=_rounded(token.trainer_logprob),
+            )
+            for token in worst_tokens(distinct, WORST_TOKENS, CONTEXT_TOKENS)
+        ],
+        completions=[_completion(sequence) for sequence in _worst_and_typical(distinct)],
+    )
+
+
+def _pairs(sequences: Sequence[ScoredTokens]) -> list[tuple[float, float]]:
+    """An even sample, plus the worst tokens, which it would nearly always miss."""
+    pairs = np.concatenate([np.stack([each.sampler, each.trainer], 1)[each.live] for each in sequences])
+    worst = np.argsort(-np.abs(pairs[:, 1] - pairs[:, 0]), kind="stable")[:WORST_TOKENS]
+    chosen = np.union1d(_evenly(len(pairs), PAIRS), worst)
+    return [(_rounded(sampler), _rounded(trainer)) for sampler, trainer in pairs[chosen]]
+
+
+def _worst_and_typical(sequences: Sequence[ScoredTokens]) -> list[ScoredTokens]:
+    ranked = sorted(sequences, key=lambda sequence: -sequence.gaps.max())
+    worst, others = ranked[: COMPLETIONS // 2], ranked[COMPLETIONS // 2 :]
+    return worst + [others[index] for index in _evenly(len(others), COMPLETIONS - len(worst))]
+
+
+def _completion(sequence: ScoredTokens) -> Completion:
+    length = len(sequence.gaps)
+    first = max(0, min(int(sequence.gaps.argmax()) - COMPLETION_TOKENS // 2, length - COMPLETION_TOKENS))
+    indexes = range(first, min(length, first + COMPLETION_TOKENS))
+    start = sequence.prompt_length + first
+    tokens = [
+        Token(
+            text=visible(text),
+            sampler=_rounded(sequence.sampler[index]) if sequence.live[index] else None,
+            trainer=_rounded(sequence.trainer[index]) if sequence.live[index] else None,
+        )
+        for index, text in zip(indexes, sequence.texts(start, start + len(indexes)), strict=True)
+    ]
+    reward = sequence.reward if sequence.reward is not None and math.isfinite(sequence.reward) else None
+    return Completion(visible(sequence.origin), reward, start, visible(sequence.context(start, CONTEXT_TOKENS)), tokens)
+
+
+def _router_map(sequences: Sequence[ScoredTokens]) -> RouterMap | None:
+    rows = max((each.prompt_length + len(each.sampler) - 1 for each in sequences), default=0)
+    width = max(1, math.ceil(rows / MAP_COLUMNS))
+    sums = None
+    for sequence in sequences:
+        table = sequence.disagreement()
+        if table is None or not len(table):
+            continue
+        if sums is None:
+            sums = np.zeros((2, math.ceil(rows / width), table.shape[1]))
+        starts = np.arange(0, len(table), width)
+        sums[:, : len(starts)] += np.add.reduceat(np.stack([np.nan_to_num(table), ~np.isnan(table)]), starts, axis=1)
+    if sums is None or not sums[1].any():
+        return None
+    differing, replayed = sums.transpose(0, 2, 1)
+    layers = np.flatnonzero(replayed.any(axis=1)).tolist()
+    shares = [
+        [
+            round(part / whole, 4) if whole else None
+            for part, whole in zip(differing[layer], replayed[layer], strict=True)
+        ]
+        for layer in layers
+    ]
+    return RouterMap(layers=layers, width=width, shares=shares)
+
+
+def _evenly(total: int, wanted: int) -> np.ndarray:
+    return np.linspace(0, total, min(total, wanted), endpoint=False).astype(int)
+
+
+def _rounded(logprob: float) -> float:
+    return round(float(logprob), 6)

@@ -1,18 +1,22 @@
-"""Send one step's metrics and views to a wandb run. Importing this does not import wandb, which takes seconds."""
+"""Send one step's metrics, views and alerts to a wandb run. Importing this does not import wandb, which is slow."""
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from replay.diagnostics.report.bins import even_bins, reach
-from replay.diagnostics.report.layout import PROFILES, Profile
+from replay.diagnostics.report.figures import even_bins, reach
+from replay.diagnostics.report.layout import LOG_RATIO_KEY, PROFILES, Profile, as_text, healthy_range, is_healthy
 from replay.diagnostics.report.snapshot import Snapshot
 from replay.metrics import Reduced
 
 STEP_KEY = "step"
-LOG_RATIO_KEY = "mismatch/log_ratio"
 WORST_TOKENS_KEY = "views/worst_tokens"
 _WORST_COLUMNS = ["step", "log_ratio", "sampler_prob", "trainer_prob", "context", "token", "position", "sample"]
+# A metric that hovers at a bound would otherwise send a message every other step.
+QUIET_STEPS = 20
+_LISTED = 12
+_LONGEST_TITLE = 64
 
 
 def chart_key(profile: Profile) -> str:
@@ -20,7 +24,7 @@ def chart_key(profile: Profile) -> str:
 
 
 class RunLog:
-    """Shares a run with whatever else logs to it: the user's own calls, or a trainer's callback."""
+    """Logs to a run that others may log to as well: the user's own calls, or a trainer's callback."""
 
     def __init__(self, run: Any) -> None:
         self.run = run
@@ -74,3 +78,38 @@ def views(metrics: Mapping[str, float], snapshot: Snapshot) -> dict[str, Any]:
     if rows:
         logged[WORST_TOKENS_KEY] = wandb.Table(columns=_WORST_COLUMNS, data=rows)
     return logged
+
+
+@dataclass(frozen=True)
+class Alert:
+    title: str
+    text: str
+
+
+class Watch:
+    """Gives one alert a step for unhealthy metrics. A metric can alert again after `QUIET_STEPS` inside its range."""
+
+    def __init__(self) -> None:
+        self._last_unhealthy: dict[str, int] = {}
+        self._unhealthy_now: set[str] = set()
+
+    def check(self, metrics: Mapping[str, float], step: int) -> Alert | None:
+        unhealthy = [key for key, value in metrics.items() if not is_healthy(key, value)]
+        news = [key for key in unhealthy if self._is_news(key, step)]
+        self._last_unhealthy.update(dict.fromkeys(unhealthy, step))
+        self._unhealthy_now = self._unhealthy_now - set(metrics) | set(unhealthy)
+        if not news:
+            return None
+        others = f" and {len(news) - 1} more" if len(news) > 1 else ""
+        lines = [_describe(key, metrics[key]) for key in news[:_LISTED]]
+        return Alert(f"Unhealthy: {news[0]}{others}"[:_LONGEST_TITLE], "\n".join([f"At step {step}:", *lines]))
+
+    def _is_news(self, key: str, step: int) -> bool:
+        if key not in self._last_unhealthy:
+            return True
+        return key not in self._unhealthy_now and step - self._last_unhealthy[key] > QUIET_STEPS
+
+
+def _describe(key: str, value: float) -> str:
+    healthy = healthy_range(key)
+    return f"{key} is {as_text(key, value)}" + (f" (healthy: {healthy})" if healthy else "")

@@ -6,9 +6,18 @@ import wandb
 import wandb_workspaces.reports.v2 as panels
 import wandb_workspaces.workspaces as workspaces
 
-from replay.diagnostics.report.layout import SECTIONS, Curve, Panel, Profile, Section, View, healthy_range
+from replay.diagnostics.report.layout import (
+    LOG_RATIO_KEY,
+    SECTIONS,
+    Curve,
+    Panel,
+    Profile,
+    Section,
+    View,
+    healthy_range,
+)
 from replay.errors import ReplayError
-from replay.integrations.wandb.log import LOG_RATIO_KEY, STEP_KEY, WORST_TOKENS_KEY, chart_key
+from replay.integrations.wandb.log import STEP_KEY, WORST_TOKENS_KEY, chart_key
 
 _COLUMNS = 4
 
@@ -51,7 +60,7 @@ def _updated(url: str, entity: str | None, project: str | None, name: str | None
 
 
 def _require_login() -> None:
-    """`wandb.Api()` would prompt for a key."""
+    """Fail early, where `wandb.Api()` would prompt for a key."""
     if not wandb.login(prompt=False, verify=False):
         raise ReplayError(
             "A dashboard needs a wandb account: run `wandb login` or set WANDB_API_KEY, and unset WANDB_MODE. "

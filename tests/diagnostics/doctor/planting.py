@@ -8,6 +8,7 @@ import transformers
 
 import replay
 from replay.routing import find_routers
+from tests.models import tiny_model
 
 NEUTRAL = replay.Sampling()
 
@@ -85,6 +86,35 @@ def with_rows(experiences, sample, start, rows):
     routes = experiences[sample].routed_experts.clone()
     routes[start : start + len(rows)] = rows
     return [*experiences[:sample], replace(experiences[sample], routed_experts=routes), *experiences[sample + 1 :]]
+
+
+def with_foreign_routes(experiences, samples, layers=slice(None), positions=slice(None)):
+    """Those routes of `samples` taken from the sample two places on, which has another prompt."""
+    spoilt = list(experiences)
+    for sample in samples:
+        routes, other = experiences[sample].routed_experts.clone(), experiences[(sample + 2) % len(experiences)]
+        routes[positions, layers] = other.routed_experts[positions, layers]
+        spoilt[sample] = replace(experiences[sample], routed_experts=routes)
+    return spoilt
+
+
+@torch.no_grad()
+def quantised(model, bits):
+    """A copy with each row of its attention and expert matrices rounded to `bits`."""
+    other = copy.deepcopy(model)
+    for name, weight in other.named_parameters():
+        if weight.ndim >= 2 and ("attn" in name or "experts" in name):
+            step = weight.abs().amax(dim=-1, keepdim=True) / (2 ** (bits - 1) - 1)
+            weight.copy_((weight / step).round() * step)
+    return other
+
+
+@torch.no_grad()
+def moe(experts=8, top_k=2, skew=0.0, layers=6, **options):
+    """`skew` gives all tokens a common feature, so that each layer favours a few experts."""
+    model = tiny_model(num_hidden_layers=layers, num_experts=experts, num_experts_per_tok=top_k, **options)
+    model.model.embed_tokens.weight[:, :4] += skew
+    return model
 
 
 def random_rows(count, layers, top_k, experts):

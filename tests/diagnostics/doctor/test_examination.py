@@ -1,6 +1,9 @@
 """The doctor's figures, and its manners towards a model and a file."""
 
 import copy
+import importlib.util
+import json
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -14,12 +17,13 @@ from torch.distributed.tensor import DTensor
 import replay
 from replay import ReplayError, Sampling
 from replay.diagnostics import doctor
-from replay.diagnostics.doctor.hypothesis import AS_DECLARED, Hypothesis, predict
-from replay.diagnostics.doctor.passes import Runner, table_of
-from replay.diagnostics.doctor.selection import select
+from replay.diagnostics.causes.examination import select
+from replay.diagnostics.causes.hypothesis import AS_DECLARED, Hypothesis, predict
+from replay.diagnostics.causes.passes import Runner, table_of
+from replay.models.internals import tree_flatten
 from tests.diagnostics.doctor.planting import causes, changed, rollouts
 from tests.distributed import run_ranks
-from tests.models import tiny_model
+from tests.models import DATA, tiny_model
 
 TOP_8 = Sampling(0.8, top_k=8)
 
@@ -90,6 +94,40 @@ def test_a_model_in_training_is_left_as_it_was():
     assert doctor(model, replay.collate(experiences)).verdict == "healthy"
     assert all(module.training and not module._forward_hooks for module in model.modules())
     assert torch.equal(torch.get_rng_state(), random_state)
+
+
+@pytest.mark.filterwarnings("ignore::replay.errors.ReplayWarning")
+@pytest.mark.parametrize("fails", [False, True])
+def test_each_modules_mode_survives_and_so_does_what_train_switches(fails, monkeypatch):
+    model = tiny_model()
+    experiences = rollouts(model, size=(2, 4, 2))
+
+    def train(self, mode=True):
+        self.has_training_kernels = mode  # as transformers does under use_kernels
+        return torch.nn.Module.train(self, mode)
+
+    monkeypatch.setattr(type(model), "train", train)
+    model.train().model.layers[1].eval()
+    modes = [module.training for module in model.modules()]
+    if fails:
+        model.lm_head.weight.data[5] = torch.nan
+    with pytest.raises(ReplayError) if fails else nullcontext():
+        doctor(model, experiences)
+    assert model.has_training_kernels and [module.training for module in model.modules()] == modes
+
+
+def test_the_json_of_format_1_keeps_its_keys_and_their_meaning():
+    model = tiny_model()
+    experiences = rollouts(model, TOP_8, masks=True, size=(4, 8, 12))
+    spoilt = changed(experiences, sampling=Sampling(1.0, top_k=8), routed_experts=lambda each: each[:, [0, 2, 1]])
+    stored, now = json.loads((DATA / "doctor_v1.json").read_text()), doctor(model, spoilt).to_dict()
+    (before, shape), (after, current_shape) = tree_flatten(stored), tree_flatten(json.loads(json.dumps(now)))
+    assert current_shape == shape
+    assert after == [pytest.approx(each, rel=1e-3, abs=1e-5) if type(each) is float else each for each in before]
+
+
+def test_the_function_hides_no_package():
+    assert importlib.util.find_spec("replay.diagnostics.doctor") is None
 
 
 def test_what_training_refuses_is_examined_with_a_note():

@@ -4,7 +4,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from replay.diagnostics.doctor.diagnosis import Diagnosis, Estimate, Finding, Remedy, ScoredSample
+from replay.diagnostics.diagnosis import Diagnosis, Finding, ScoredSample
+from replay.diagnostics.remedies import Estimate, Remedy
 from replay.diagnostics.report import write_doctor_report
 from replay.diagnostics.report.layout import View
 from tests.diagnostics.report.steps import MARKUP, Page

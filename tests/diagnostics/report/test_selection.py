@@ -2,11 +2,9 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer, decoders, models
 
-from replay.diagnostics.report import selection
-from replay.diagnostics.report.bins import even_bins
-from replay.diagnostics.report.selection import Scored, take_snapshot
-from replay.diagnostics.report.snapshot import Snapshot
-from replay.diagnostics.report.text import token_texts
+from replay.diagnostics.report.figures import even_bins
+from replay.diagnostics.report.snapshot import MAP_COLUMNS, WORST_TOKENS, Snapshot, take_snapshot
+from replay.diagnostics.tokens import ScoredTokens, token_texts
 from replay.metrics import Histogram
 
 PROMPT = 10
@@ -15,7 +13,7 @@ PROMPT = 10
 def sequence(trainer, disagreement=None, origin="here"):
     trainer = np.array(trainer, dtype=float)
     texts = lambda start, end: [f"[{position}]" for position in range(start, end)]  # noqa: E731
-    return Scored(origin, float("nan"), PROMPT, texts, np.full(len(trainer), -1.0), trainer, lambda: disagreement)
+    return ScoredTokens(origin, float("nan"), PROMPT, texts, np.full(len(trainer), -1.0), trainer, lambda: disagreement)
 
 
 def test_a_large_step_gives_a_small_file_that_keeps_its_one_bad_token(tmp_path):
@@ -27,7 +25,7 @@ def test_a_large_step_gives_a_small_file_that_keeps_its_one_bad_token(tmp_path):
     assert worst.context.endswith("[3009][3010]")
     assert (-1, -9) in snapshot.pairs
     assert completion.tokens[3011 - completion.start].log_ratio == -8
-    expected = np.sort(np.abs(noise + 1), axis=None)[::-1][: selection.WORST_TOKENS]
+    expected = np.sort(np.abs(noise + 1), axis=None)[::-1][:WORST_TOKENS]
     assert [abs(token.trainer - token.sampler) for token in snapshot.worst_tokens] == pytest.approx(expected, abs=1e-6)
 
     snapshot.save(tmp_path / "tokens.json")
@@ -36,7 +34,7 @@ def test_a_large_step_gives_a_small_file_that_keeps_its_one_bad_token(tmp_path):
 
 
 def test_the_router_map_averages_only_what_was_recorded():
-    long, short = np.zeros((2 * selection.MAP_COLUMNS, 2)), np.ones((PROMPT, 2))
+    long, short = np.zeros((2 * MAP_COLUMNS, 2)), np.ones((PROMPT, 2))
     long[:, 0] = short[:, 0] = long[4:6] = short[4:6] = long[2] = np.nan
     sequences = [sequence([-1] * (len(table) + 1 - PROMPT), table) for table in (long, short)]
     stored = take_snapshot(0, sequences, None).router_map

@@ -1,4 +1,4 @@
-"""A forward pass boiled down to what is needed to try any sampling settings on it, without the vocabulary."""
+"""Reduce a forward pass to a table on which any sampling settings can be tried without the whole vocabulary."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
@@ -28,7 +28,7 @@ _FEWEST_COLUMNS = 128
 class Table:
     """N scored tokens, on the host. A row's W columns are in descending order of logit.
 
-    A column is either one token (the sampled one, the members of its mask, then the likeliest) or a bin that stands
+    A column is either one token (the sampled one, the members of its support, then the likeliest) or a bin that stands
     for `counts` tokens of the tail.
 
     Attributes:
@@ -47,11 +47,11 @@ class Table:
     settings: Tensor
     kind: Tensor
     from_sglang: Tensor
-    has_mask: Tensor
+    has_support: Tensor
     sampled: Tensor
     logits: Tensor
     counts: Tensor
-    in_mask: Tensor
+    in_support: Tensor
     generated: Tensor
     in_prompt: Tensor
     bias: Tensor
@@ -70,7 +70,7 @@ class Table:
         return self[torch.isin(self.sample, torch.tensor(samples, dtype=torch.int64))]
 
     def distinct(self) -> "Table":
-        """Without repeats, which would count as independent evidence."""
+        """The table without repeated rows, which would count as independent evidence."""
         keys, order = self.key.sort(stable=True)
         return self[order[keys.diff(prepend=keys[:1] - 1) != 0].sort().values]
 
@@ -85,18 +85,18 @@ class Table:
     def truncated(self) -> Tensor:
         """[N] whether the token is known to have been drawn from part of the vocabulary."""
         top_k, top_p, min_p = (self.declared(name) for name in ("top_k", "top_p", "min_p"))
-        return self.has_mask | top_k.isfinite() | (top_p < 1) | (min_p > 0)
+        return self.has_support | top_k.isfinite() | (top_p < 1) | (min_p > 0)
 
 
 def columns_for(experiences: Sequence[Experience]) -> int:
-    """How many tokens a row lists one by one: the whole of any mask, and more while the table stays small."""
+    """How many tokens a row lists one by one: the whole of any support, and more while the table stays small."""
     rows = sum(int(each.action_mask.sum()) for each in experiences)
-    masks = [int(each.support.counts.max()) for each in experiences if each.support and each.support.replayed]
-    return max(_FEWEST_COLUMNS, _TABLE_ENTRIES // rows, *masks)
+    supports = [int(each.support.counts.max()) for each in experiences if each.support and each.support.replayed]
+    return max(_FEWEST_COLUMNS, _TABLE_ENTRIES // rows, *supports)
 
 
 def assumed_sampling(experience: Experience) -> Sampling:
-    """Unknown settings count as neutral. Engines report greedy tokens at temperature 1, untruncated."""
+    """The settings to score with. Unknown ones count as neutral. Engines report greedy tokens at temperature 1."""
     sampling = experience.sampling or Sampling()
     if not sampling.greedy:
         return sampling
@@ -106,7 +106,7 @@ def assumed_sampling(experience: Experience) -> Sampling:
 def tabulate(
     experience: Experience, sample: int, head: Head, first_row: int, columns: int, *, round_logits: bool
 ) -> Table:
-    """The sample's scored tokens are the rows of `head` from `first_row` on."""
+    """One sample's table. Its scored tokens are the rows of `head` from `first_row` on."""
     scored = experience.action_mask.nonzero().flatten()
     step = max(1, _LOGITS_AT_ONCE // head.logits(slice(0, 0)).shape[1])
     parts = []
@@ -125,7 +125,7 @@ def tabulate(
 def _rows(experience: Experience, sample: int, indexes: Tensor, logits: Tensor, columns: int) -> Table:
     sampling, rows = assumed_sampling(experience), len(indexes)
     tokens = experience.tokens[experience.prompt_length + indexes]
-    member_rows, member_ids = _mask_members(experience, indexes)
+    member_rows, member_ids = _support_members(experience, indexes)
     biased = torch.tensor([token for token, _ in dict(sampling.logit_bias).items() if token < logits.shape[1]]).long()
 
     priority = logits.clamp(min=-1e4)
@@ -151,19 +151,19 @@ def _rows(experience: Experience, sample: int, indexes: Tensor, logits: Tensor, 
         settings=torch.tensor(settings).expand(rows, -1),
         kind=torch.full((rows,), KINDS.index(kind)),
         from_sglang=torch.full((rows,), experience.engine == "sglang"),
-        has_mask=torch.bincount(member_rows, minlength=rows) > 0,
+        has_support=torch.bincount(member_rows, minlength=rows) > 0,
         sampled=(ids == tokens[:, None]).int().argmax(dim=1, keepdim=True),
         logits=values,
         counts=counts.gather(1, order),
-        in_mask=torch.isin(ids + (torch.arange(rows)[:, None] << 32), member_ids + (member_rows << 32)),
+        in_support=torch.isin(ids + (torch.arange(rows)[:, None] << 32), member_ids + (member_rows << 32)),
         generated=generated.float(),
         in_prompt=in_prompt,
         bias=bias,
     )
 
 
-def _mask_members(experience: Experience, indexes: Tensor) -> tuple[Tensor, Tensor]:
-    """The row and the id of each member of the masks recorded at these completion indexes."""
+def _support_members(experience: Experience, indexes: Tensor) -> tuple[Tensor, Tensor]:
+    """The row and the id of each member of the supports recorded at these completion indexes."""
     support = experience.support
     if support is None or not support.replayed:
         return indexes[:0], indexes[:0]
@@ -193,7 +193,7 @@ def _with_tail(logits: Tensor, ids: Tensor, temperature: float) -> tuple[Tensor,
 
 
 def _occurrences(experience: Experience, indexes: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
-    """What penalties count. To the engine, everything before the current turn was prompt."""
+    """The table's `generated` and `in_prompt`. To the engine, everything before the current turn was prompt."""
     length, prompt = len(experience.tokens), experience.prompt_length
     is_output = (experience.action_mask | experience.logprobs.isnan()).int()
     begins_turn = is_output.diff(prepend=is_output[:1]) == 1

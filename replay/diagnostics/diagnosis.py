@@ -1,11 +1,15 @@
-"""What the doctor hands back: plain data, ready to print, render or store."""
+"""The doctor's result, as data, as text and as JSON."""
 
+import textwrap
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from torch import Tensor
 
-from replay.diagnostics.doctor.text import finding_text, report
+from replay.diagnostics.remedies import Remedy, replay_table
+from replay.diagnostics.text import count, visible
+from replay.diagnostics.tokens import ScoredTokens, WorstToken
 
 Cause = Literal[
     "temperature",
@@ -19,6 +23,9 @@ Cause = Literal[
     "weights_differ",
 ]
 JSON_VERSION = 1
+_WIDTH = 110
+_LAYERS_PER_LINE = 12
+_CONTEXT_CHARACTERS = 48
 
 
 @dataclass(frozen=True)
@@ -31,41 +38,7 @@ class Finding:
     details: dict[str, Any] = field(default_factory=dict)
 
     def __str__(self) -> str:
-        return finding_text(self)
-
-
-@dataclass(frozen=True)
-class Estimate:
-    """A mean over tokens with a 95% bootstrap interval over sequences. One sequence gives no interval."""
-
-    value: float
-    low: float | None
-    high: float | None
-
-
-@dataclass(frozen=True)
-class Remedy:
-    """The mismatch left by one way of scoring: "nothing", "support", "routes", "both" or "fp32".
-
-    With r = trainer / sampler probability, k1 is the mean of -log r and k3 the mean of r - 1 - log r.
-    """
-
-    name: str
-    k1: Estimate
-    k3: Estimate
-    ratio_mean: Estimate
-
-
-@dataclass(frozen=True)
-class WorstToken:
-    """`sample` indexes `Diagnosis.samples`, `position` that sample's tokens; `context` is the text before the token."""
-
-    sample: int
-    position: int
-    text: str
-    context: str
-    sampler_logprob: float
-    trainer_logprob: float
+        return "\n".join([self.cause, _paragraph(self.evidence, "  "), _paragraph(f"Fix: {self.fix}", "  ")])
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,6 +59,17 @@ class ScoredSample:
     sampler_logprobs: Tensor
     trainer_logprobs: Tensor
     route_disagreement: Tensor | None
+
+    def as_tokens(self) -> ScoredTokens:
+        return ScoredTokens(
+            origin=self.origin,
+            reward=None,
+            prompt_length=self.prompt_length,
+            texts=lambda start, end: self.texts[start:end],
+            sampler=self.sampler_logprobs.cpu().double().numpy(),
+            trainer=self.trainer_logprobs.cpu().double().numpy(),
+            disagreement=lambda: None if self.route_disagreement is None else self.route_disagreement.numpy(),
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,7 +107,11 @@ class Diagnosis:
         return sum(int(sample.sampler_logprobs.isfinite().sum()) for sample in self.samples)
 
     def __str__(self) -> str:
-        return report(self)
+        """The verdict comes last, where a terminal leaves the reader."""
+        table = [replay_table(self.remedies)] if self.remedies else []
+        notes = [_paragraph(f"Note: {note}") for note in self.notes]
+        sections = (_overview(self), table, _routers(self), _worst_tokens(self), notes, _verdict(self))
+        return "\n\n".join(text for section in sections if (text := "\n".join(section)))
 
     def __repr__(self) -> str:
         return f"Diagnosis(verdict={self.verdict!r}, causes={[finding.cause for finding in self.findings]})"
@@ -147,3 +135,49 @@ class Diagnosis:
             ],
             "version": JSON_VERSION,
         }
+
+
+def _overview(diagnosis: Diagnosis) -> Iterator[str]:
+    examined, total = len(diagnosis.samples), diagnosis.total_sequences
+    sequences = count(total, "sequence") if examined == total else f"{examined:,} of {count(total, 'sequence')}"
+    yield f"Examined {count(diagnosis.scored_tokens, 'sampled token')} in {sequences}."
+    if diagnosis.logprob_kind:
+        yield f"The sampler's logprobs are {diagnosis.logprob_kind}."
+    if diagnosis.single_member_share:
+        yield f"{diagnosis.single_member_share:.0%} of the tokens have a support of one, which dilutes every mean."
+
+
+def _routers(diagnosis: Diagnosis) -> Iterator[str]:
+    layers = list(diagnosis.router_disagreement.items())
+    if not layers:
+        return
+    mean = sum(share for _, share in layers) / len(layers)
+    yield f"Tokens whose router would choose other experts than were recorded: {mean:.1%}"
+    for start in range(0, len(layers), _LAYERS_PER_LINE):
+        line = layers[start : start + _LAYERS_PER_LINE]
+        yield "  layer" + "".join(f"{layer:7}" for layer, _ in line)
+        yield "       " + "".join(f"{share:7.1%}" for _, share in line)
+
+
+def _worst_tokens(diagnosis: Diagnosis) -> Iterator[str]:
+    if diagnosis.worst_tokens:
+        yield "Worst tokens"
+        yield f"  {'sampler':>8}{'trainer':>9}  context and token"
+    for token in diagnosis.worst_tokens:
+        context = token.context[-_CONTEXT_CHARACTERS:]
+        yield f"  {token.sampler_logprob:8.3f}{token.trainer_logprob:9.3f}  {context!r} -> {token.text!r}"
+        yield f"  {'':19}{visible(diagnosis.samples[token.sample].origin)}, position {token.position}"
+
+
+def _verdict(diagnosis: Diagnosis) -> Iterator[str]:
+    if diagnosis.findings:
+        yield f"{count(len(diagnosis.findings), 'finding')}\n"
+        yield "\n\n".join(map(str, diagnosis.findings)) + "\n" * bool(diagnosis.undecided)
+    elif not diagnosis.undecided:
+        yield "Healthy: no finding. With everything recorded replayed, the mismatch is no more than rounding."
+    yield from map(_paragraph, diagnosis.undecided)
+
+
+def _paragraph(text: str, indent: str = "") -> str:
+    """Flags and paths are never broken, so that they can be copied."""
+    return textwrap.indent(textwrap.fill(visible(text), _WIDTH, break_long_words=False, break_on_hyphens=False), indent)

@@ -1,4 +1,4 @@
-"""Fitting a hypothesis to the sampler's logprobs: stepwise selection under a penalised Cauchy likelihood.
+"""Fit hypotheses to the sampler's logprobs, by stepwise selection under a penalised Cauchy likelihood.
 
 A token whose log-odds are off by e costs log(1 + (e / scale)^2), where `scale` is the rounding noise. The heavy tail
 keeps a flipped route or a token on the edge of a nucleus from deciding anything. A departure from the declared
@@ -8,6 +8,7 @@ many tokens there are.
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
 from itertools import combinations, product
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from replay.diagnostics.doctor.hypothesis import (
+from replay.diagnostics.causes.hypothesis import (
     AS_DECLARED,
     FILTERS,
     TEMPERATURES,
@@ -24,12 +25,15 @@ from replay.diagnostics.doctor.hypothesis import (
     log_odds,
     predict,
 )
-from replay.diagnostics.doctor.table import MAX_SHIFT, Table
+from replay.diagnostics.causes.rounding import Rounding
+from replay.diagnostics.causes.table import MAX_SHIFT, Table
+from replay.diagnostics.routes import DECISIVE
 
-# In nats: a likelihood ratio of 160,000, against the few hundred hypotheses that get tried.
-DECISIVE = 12.0
 # What an effect of two thirds of the rounding noise gains on each token.
-NOTICEABLE = 0.15
+_NOTICEABLE = 0.15
+
+# Where kinds of logprob give the same values, the first of them is named.
+KINDS_BY_PREFERENCE = ("processed", "raw", "tempered")
 
 _SEARCHED_ROWS = 512
 _REFINED_CANDIDATES = 3
@@ -37,6 +41,11 @@ _MOST_STEPS = 8
 _HALVINGS = 7
 _NEGLIGIBLE = 1.0
 _TIES_AT_TOP_K = 0.15
+# The mean cost of errors a little under three times the rounding noise.
+_MISFIT = 1.6
+# The gain on each token from halving its error.
+_HALVED = 2 * math.log(2)
+_MOST_ROUNDS = 4
 
 
 class _Axis(NamedTuple):
@@ -68,13 +77,13 @@ _AXES = {
 _RELATIVE_PRICE = {"kind": 0.75, "engine": 0.5}
 
 
-def costs(table: Table, hypothesis: Hypothesis, scale: float) -> Tensor:
+def _costs(table: Table, hypothesis: Hypothesis, scale: float) -> Tensor:
     """[N] negative log-likelihoods, up to a constant. A token that a shift leaves without a logprob is off by 1."""
     gaps = log_odds(table.sampler_logprobs(hypothesis.shift or 0)) - log_odds(predict(table, hypothesis))
     return (gaps.nan_to_num(1.0).clamp(-1e3, 1e3) / scale).square().log1p()
 
 
-class Search:
+class _Search:
     def __init__(self, table: Table, scale: float, price_per_token: float) -> None:
         rows = errors_under(table, AS_DECLARED).isfinite().nonzero().flatten()
         if len(rows) > _SEARCHED_ROWS:
@@ -117,12 +126,12 @@ class Search:
         return [self._refine(each) for each in sorted(promising, key=self._objective)[:_REFINED_CANDIDATES]]
 
     def _fresh_starts(self, current: Hypothesis) -> list[Hypothesis]:
-        """A low temperature and the filters all sharpen, so one fitted alone takes on the others' work and blocks them.
+        """Fit temperature and the filters again in pairs, where more than rounding is left.
 
-        Where that leaves more than rounding, they are fitted again in pairs.
+        They all sharpen the distribution, so one that is fitted alone takes on the others' work and blocks them.
         """
         is_stuck = {*TEMPERATURES, *FILTERS} & current.departures.keys() and self._cost(current) > len(self._table)
-        if not is_stuck or self._follows_masks(current):
+        if not is_stuck or self._follows_supports(current):
             return []
         grids = {name: _AXES[name].grid[1:-1] for name in FILTERS}
         grids["temperature"] = tuple(self._temperature * factor for factor in (0.3, 0.45, 0.6, 0.7, 0.85, 1, 1.2, 1.5))
@@ -135,8 +144,8 @@ class Search:
     def _best_of(self, current: Hypothesis, changes: list[dict[str, Any]]) -> Hypothesis:
         return min((current.changed(**change) for change in changes), key=self._objective)
 
-    def _follows_masks(self, hypothesis: Hypothesis) -> bool:
-        return bool(self._table.has_mask.all()) and hypothesis.kind in (None, "processed")
+    def _follows_supports(self, hypothesis: Hypothesis) -> bool:
+        return bool(self._table.has_support.all()) and hypothesis.kind in (None, "processed")
 
     def _moves(self, current: Hypothesis) -> Iterator[list[dict[str, Any]]]:
         yield [{"kind": kind} for kind in ("processed", "raw", "tempered")]
@@ -144,7 +153,7 @@ class Search:
         yield [{"engine": engine} for engine in ("vllm", "sglang")]
         yield [{"temperature": factor * self._temperature} for factor in _FACTORS]
         yield [{"repetition_penalty": value, "engine": "sglang"} for value in _AXES["repetition_penalty"].grid]
-        skipped = {"temperature", *(FILTERS if self._follows_masks(current) else ())}
+        skipped = {"temperature", *(FILTERS if self._follows_supports(current) else ())}
         if (self._table.declared("temperature") == self._temperature).all():
             skipped.add("temperature_factor")
         for name, axis in _AXES.items():
@@ -190,7 +199,7 @@ class Search:
             excess = hypothesis.top_k / self._table.declared("top_k") - 1
             if ((excess >= 0) & (excess < _TIES_AT_TOP_K)).all():
                 return 1e30
-        return float(costs(self._table, hypothesis, self._scale).sum()) + self._price_of(hypothesis)
+        return float(_costs(self._table, hypothesis, self._scale).sum()) + self._price_of(hypothesis)
 
 
 def _stepped(hypothesis: Hypothesis, direction: dict[str, int], size: float) -> Hypothesis:
@@ -201,3 +210,62 @@ def _stepped(hypothesis: Hypothesis, direction: dict[str, int], size: float) -> 
         value = min(max(value * math.exp(step) if axis.is_logarithmic else value + step, axis.low), axis.high)
         changes[name] = round(value) if name == "top_k" else value
     return hypothesis.changed(**changes)
+
+
+def explain(table: Table, rounding: Rounding) -> dict[Hypothesis, list[int]]:
+    """The samples that each hypothesis explains. A file may mix healthy ones, `AS_DECLARED`, with faulty ones."""
+    distinct, accepted = table.distinct(), [AS_DECLARED]
+    for _ in range(_MOST_ROUNDS):
+        hypothesis, misfits = _fit(distinct, rounding)
+        if hypothesis not in accepted:
+            accepted.append(hypothesis)
+        if len(misfits) in (0, len(distinct.sample.unique())):
+            break
+        distinct = distinct.of(misfits)
+    totals = [torch.bincount(table.sample, _costs(table, each, rounding.untruncated_scale)) for each in accepted]
+    best = torch.stack(totals).argmin(dim=0)  # a tie goes to the declared settings
+    return {accepted[index]: (best == index).nonzero().flatten().tolist() for index in best.unique().tolist()}
+
+
+def _fit(table: Table, rounding: Rounding) -> tuple[Hypothesis, list[int]]:
+    """The hypothesis that holds, and the samples that it leaves unexplained.
+
+    It holds if it brings samples down to the rounding noise. Failing that, the weights differ as well, and then some
+    wrong setting always fits a little better than the right one: each departure has to halve the error by itself,
+    and the result has to beat two blind guesses: equal logits, and one logprob for every token.
+    """
+    scale = rounding.untruncated_scale
+    hypothesis = _Search(table, scale, _NOTICEABLE).fit()
+    misfits = _misfits(table, hypothesis, rounding)
+    fitting = table.of(sorted(set(table.sample.tolist()) - set(misfits)))
+    if hypothesis == AS_DECLARED or not misfits:
+        return hypothesis, misfits
+    if (confirmed := _Search(fitting, scale, _NOTICEABLE).prune(hypothesis)) != AS_DECLARED:
+        return confirmed, misfits
+    hypothesis = _Search(table, scale, _HALVED).prune(hypothesis)
+    reported = log_odds(table.sampler_logprobs())
+    blind = min(
+        _costs(replace(table, logits=torch.zeros_like(table.logits)), hypothesis, scale).sum(),
+        ((reported - reported.median()) / scale).square().log1p().sum(),
+    )
+    tokens = int(errors_under(table, hypothesis).isfinite().sum())
+    if blind - _costs(table, hypothesis, scale).sum() < _HALVED * tokens + DECISIVE:
+        hypothesis = AS_DECLARED
+    return hypothesis, _misfits(table, hypothesis, rounding)
+
+
+def _misfits(table: Table, hypothesis: Hypothesis, rounding: Rounding) -> list[int]:
+    each = (errors_under(table, hypothesis) / rounding.scale(hypothesis)).square().log1p()
+    excess = torch.bincount(table.sample, weights=(each - _MISFIT).nan_to_num(0.0))
+    return (excess > 0).nonzero().flatten().tolist()
+
+
+def fitted_kind(table: Table, hypothesis: Hypothesis, scale: float) -> str | None:
+    """The kind of logprob that fits decisively better than every kind that predicts something else."""
+    rows = table.distinct()
+    hypotheses = {kind: hypothesis.changed(kind=kind) for kind in KINDS_BY_PREFERENCE}
+    totals = {kind: float(_costs(rows, each, scale).sum()) for kind, each in hypotheses.items()}
+    best = min(KINDS_BY_PREFERENCE, key=totals.__getitem__)
+    predicted = predict(rows, hypotheses[best])
+    rivals = [kind for kind, each in hypotheses.items() if not predict(rows, each).equal(predicted)]
+    return best if all(totals[kind] - totals[best] >= DECISIVE for kind in rivals) else None

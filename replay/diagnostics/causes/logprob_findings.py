@@ -1,15 +1,21 @@
-"""Saying what a hypothesis about the logprobs means, and what to change."""
+"""Put a fitted hypothesis about the logprobs into words, with the setting to change."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from replay.diagnostics.doctor.diagnosis import Cause, Finding
-from replay.diagnostics.doctor.draws import Narrowing, could_be_drawn_from, preference
-from replay.diagnostics.doctor.explain import Explanation
-from replay.diagnostics.doctor.hypothesis import FILTERS, TEMPERATURES, Hypothesis, predict
-from replay.diagnostics.doctor.table import KINDS, Table
-from replay.diagnostics.doctor.wording import count, some, where
+from replay.diagnostics.causes.hypothesis import (
+    FILTERS,
+    TEMPERATURES,
+    Hypothesis,
+    Narrowing,
+    could_be_drawn_from,
+    predict,
+    preference,
+)
+from replay.diagnostics.causes.table import KINDS, Table
+from replay.diagnostics.diagnosis import Cause, Finding
+from replay.diagnostics.text import count, some, where
 from replay.rollouts import Experience
 from replay.rollouts.advice import how_to_get
 
@@ -25,26 +31,23 @@ _DEFAULTS = (
 
 @dataclass(frozen=True)
 class Case:
-    """One explanation with the rows that it is about."""
+    """A hypothesis, the `members` of `samples` that it explains, and their rows."""
 
-    explanation: Explanation
+    hypothesis: Hypothesis
+    members: list[int]
     table: Table
     samples: Mapping[int, Experience]
 
     @property
-    def hypothesis(self) -> Hypothesis:
-        return self.explanation.hypothesis
-
-    @property
     def is_unlabelled(self) -> bool:
-        return all(self.samples[sample].logprob_kind is None for sample in self.explanation.samples)
+        return all(self.samples[sample].logprob_kind is None for sample in self.members)
 
     @property
     def engine(self) -> str | None:
-        return self.samples[self.explanation.samples[0]].engine
+        return self.samples[self.members[0]].engine
 
     def declared(self, setting: str) -> str:
-        if all(self.samples[sample].sampling is None for sample in self.explanation.samples):
+        if all(self.samples[sample].sampling is None for sample in self.members):
             return "none"
         return some(map(_value, self.table.declared(setting).unique().tolist()), ", ")
 
@@ -56,7 +59,7 @@ class Case:
         )
         return (
             f"Allowing for that lowers the mean |log ratio| of {count(len(self.table), 'token')} from {before:.3g} to "
-            f"{after:.3g}.{where(self.explanation.samples, self.samples)}"
+            f"{after:.3g}.{where(self.members, self.samples)}"
         )
 
 
@@ -78,7 +81,7 @@ def logprob_findings(case: Case) -> Iterator[Finding]:
 
 
 def doubt(case: Case) -> str | None:
-    """Raw logprobs and a temperature that was never applied give the same values. Only the draws tell them apart."""
+    """A sentence if the drawn tokens cannot tell raw logprobs from ignored settings, which give the same values."""
     if case.hypothesis.kind != "raw" or case.table.truncated.any() or _filters_were_fitted(case):
         return None
     if abs(preference(case.table.distinct(), case.hypothesis)) >= _CLEAR_PREFERENCE:
@@ -201,7 +204,7 @@ def _penalty(case: Case, values: dict[str, Any], effect: str) -> Finding:
 
 
 def narrowing_finding(narrowing: Narrowing, temperature: float, engine: str | None) -> Finding:
-    """`temperature` is the declared one."""
+    """The finding for tokens drawn from something narrower than the declared `temperature` and filters."""
     evidence = (
         f"The logprobs fit the declared settings, but the {count(narrowing.tokens, 'token')} were drawn from something "
         f"narrower: they are e^{narrowing.log_ratio:.0f} times likelier under"

@@ -1,4 +1,4 @@
-"""A guess at what the sampler really did, and the logprobs that it would have reported."""
+"""Predict the logprobs that a sampler would report, and the tokens that it would draw, under other settings."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -6,12 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from replay.diagnostics.doctor.table import KINDS, Table
+from replay.diagnostics.causes.table import KINDS, Table
+from replay.diagnostics.routes import DECISIVE
 
 # Beyond 1 - CERTAIN a probability no longer tells hypotheses apart, and reported values run out of digits.
 CERTAIN = 1e-3
 TEMPERATURES = ("temperature", "temperature_factor", "logprob_divisor")
 FILTERS = ("top_k", "top_p", "min_p")
+_COLDER = (0.85, 0.75, 0.65, 0.55, 0.45, 0.3, 0.15)
+_PLAUSIBLE_DEVIATIONS = 4.0
 
 
 @dataclass(frozen=True)
@@ -44,17 +47,18 @@ class Hypothesis:
         return {name: value for name, value in vars(self).items() if value is not None}
 
     def changed(self, **changes: Any) -> "Hypothesis":
-        """The three ways of getting the temperature wrong exclude each other."""
+        """A copy with `changes`. The three ways of getting the temperature wrong exclude each other."""
         if any(changes.get(name) is not None for name in TEMPERATURES):
             changes = dict.fromkeys(TEMPERATURES) | changes
         return replace(self, **changes)
 
 
 AS_DECLARED = Hypothesis()
+_AS_REQUESTED = Hypothesis(kind="processed")
 
 
 def predict(table: Table, hypothesis: Hypothesis, *, restrict: bool = True) -> Tensor:
-    """[N] the sampled tokens' logprobs. Truncation follows the recorded mask, or is rebuilt where there is none."""
+    """[N] the sampled tokens' logprobs. Truncation follows the recorded support, or is rebuilt where there is none."""
     logits = _tempered_logits(table, hypothesis)
     kept = _kept(table, hypothesis, logits) if restrict else table.counts
     logits = logits - logits.masked_fill(kept == 0, -torch.inf).amax(dim=1, keepdim=True)
@@ -62,7 +66,7 @@ def predict(table: Table, hypothesis: Hypothesis, *, restrict: bool = True) -> T
     return (logits.gather(1, table.sampled)[:, 0] - mass.log()) / (hypothesis.logprob_divisor or 1)
 
 
-def column_logprobs(table: Table, hypothesis: Hypothesis) -> Tensor:
+def _column_logprobs(table: Table, hypothesis: Hypothesis) -> Tensor:
     """[N, W] the untruncated logprob of one token of each column."""
     logits = _tempered_logits(table, hypothesis)
     return logits - (logits + table.counts.log()).logsumexp(dim=1, keepdim=True)
@@ -138,9 +142,9 @@ def _penalised_logits(table: Table, hypothesis: Hypothesis, applies: Tensor) -> 
 def _kept(table: Table, hypothesis: Hypothesis, logits: Tensor) -> Tensor:
     """[N, W] how many of each column's tokens the softmax runs over."""
     is_processed = _reaches(table, hypothesis, "processed")
-    is_masked = is_processed & table.has_mask
+    is_recorded = is_processed & table.has_support
     top_k, top_p, min_p = (
-        _setting(table, hypothesis, name, is_processed & ~is_masked, neutral)
+        _setting(table, hypothesis, name, is_processed & ~is_recorded, neutral)
         for name, neutral in (("top_k", torch.inf), ("top_p", 1.0), ("min_p", 0.0))
     )
     kept = table.counts
@@ -153,7 +157,7 @@ def _kept(table: Table, hypothesis: Hypothesis, logits: Tensor) -> Tensor:
             kept = _truncated(ranked, kept.gather(1, order), top_k, top_p, min_p, sglang)
             kept = torch.empty_like(kept).scatter_(1, order, kept)
         kept = kept.scatter(1, table.sampled, 1.0)
-    return torch.where(is_masked[:, None], table.in_mask, kept) if is_masked.any() else kept
+    return torch.where(is_recorded[:, None], table.in_support, kept) if is_recorded.any() else kept
 
 
 def _truncated(
@@ -174,3 +178,52 @@ def _truncated(
         room = torch.where(top_p < 1, top_p, torch.inf) * base - (mass.cumsum(dim=1) - mass)
         kept = kept.minimum((room / odds).ceil().clamp(min=0))
     return kept
+
+
+@dataclass(frozen=True)
+class Narrowing:
+    """The tokens were drawn from something narrower than was declared.
+
+    Attributes:
+        setting: "top_k", "top_p" or "temperature_factor".
+        log_ratio: how much likelier, in nats, that makes the tokens.
+    """
+
+    setting: str
+    value: float
+    log_ratio: float
+    tokens: int
+
+
+def preference(table: Table, hypothesis: Hypothesis) -> float:
+    """In nats, how much likelier the tokens are under `hypothesis` than under the requested settings."""
+    return float((predict(table, hypothesis) - predict(table, _AS_REQUESTED)).sum())
+
+
+def could_be_drawn_from(table: Table, hypothesis: Hypothesis) -> bool:
+    """Whether the tokens are about as surprising as the entropy of the untruncated distribution says."""
+    logprobs = _column_logprobs(table, hypothesis).clamp(min=-80)
+    mass = logprobs.exp() * table.counts
+    expected = (mass * logprobs).sum(dim=1, keepdim=True)
+    variance = (mass * (logprobs - expected).square()).sum()
+    return bool((logprobs.gather(1, table.sampled) - expected).sum().abs() <= _PLAUSIBLE_DEVIATIONS * variance.sqrt())
+
+
+def find_narrowing(table: Table) -> Narrowing | None:
+    """Look for truncation or a lower temperature in tokens that were declared untruncated.
+
+    The tightest top-k or top-p that admits every drawn token is the maximum-likelihood one. Without truncation, its
+    log-likelihood ratio is at most exponentially distributed, so it exceeds DECISIVE once in 160,000 files.
+    """
+    if not len(table):
+        return None
+    logprobs = _column_logprobs(table, _AS_REQUESTED)
+    is_likelier = logprobs > logprobs.gather(1, table.sampled)
+    top_k = float((table.counts * is_likelier).sum(dim=1).max()) + 1
+    top_p = float((logprobs.exp() * table.counts * is_likelier).sum(dim=1).max()) + 1e-4
+    # A bin hides where in it the last token lay, so leave a margin of one tenth among the binned ranks.
+    top_k = top_k if top_k <= (table.counts == 1).sum(dim=1).min() else round(1.1 * top_k)
+    candidates = [("top_k", top_k), ("top_p", min(top_p, 1.0)), *(("temperature_factor", each) for each in _COLDER)]
+    ratios = torch.tensor([preference(table, _AS_REQUESTED.changed(**{name: value})) for name, value in candidates])
+    name, value = candidates[int(ratios.argmax())]
+    return Narrowing(name, value, float(ratios.max()), len(table)) if ratios.max() >= DECISIVE else None

@@ -1,0 +1,1 @@
+"""The doctor: find the cause of a mismatch between sampler and trainer."""

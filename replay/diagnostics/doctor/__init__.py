@@ -1,1 +1,0 @@
-"""Name the cause of a mismatch between sampler and trainer."""
