@@ -117,7 +117,7 @@ def flags(values: Any, name: str) -> np.ndarray:
 
 
 def tensor(values: np.ndarray) -> torch.Tensor:
-    """Share memory where torch can. Read-only memory, such as a mapped file's, is copied."""
+    """`values` as a tensor that shares its memory. Read-only memory, such as a mapped file's, is copied."""
     return torch.from_numpy(np.require(values, requirements=["C", "W", "A"]))
 
 
@@ -133,7 +133,7 @@ def any_tensor(values: Any, name: str) -> torch.Tensor:
 
 
 def _flat_integers(values: list) -> np.ndarray | None:
-    """The common case, twice as fast as numpy's type discovery."""
+    """A flat list of ints as an array, twice as fast as numpy finds its type. None for any other list."""
     try:
         result = np.frombuffer(array("q", values), np.int64)
     except (TypeError, OverflowError):
@@ -159,7 +159,7 @@ def _array(values: Any, name: str, ndim: int | None) -> np.ndarray:
 
 
 def _holds_text(values: list | tuple) -> bool:
-    """numpy would widen every element to the longest string, so a small payload could claim gigabytes."""
+    """Whether any element is text. numpy would widen them all to the longest, which can take gigabytes."""
     level: Any = values
     for _ in range(8):
         types = set(map(type, level))

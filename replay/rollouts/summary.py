@@ -1,8 +1,8 @@
 """What a set of rollouts holds and what it lacks, gathered in one pass."""
 
 import math
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
@@ -25,30 +25,27 @@ _LABELS = ("finish_reasons", "engines", "logprob_kinds", "sampling", "weight_ver
 
 
 def summarise(experiences: Iterable[Experience]) -> dict[str, Any]:
-    """Plain data, ready for JSON. Lengths and sizes are counted by value, so no experience is kept."""
+    """Figures about `experiences` as plain data, ready for JSON. Values are counted, so no experience is kept."""
     totals: Counter[str] = Counter()
-    counts: dict[str, Counter] = {name: Counter() for name in (*_LABELS, "prompt", "completion", "support", "missing")}
-    groups, reward_sum = set(), 0.0
+    counts: defaultdict[str, Counter] = defaultdict(Counter)
     for experience in experiences:
-        totals.update(_totals(experience))
-        for name, values in _labels(experience).items():
+        totals.update(_amounts(experience))
+        for name, values in _values(experience).items():
             counts[name].update(values)
-        groups.add(group_of(experience))
-        reward_sum += experience.reward if _has_reward(experience) and experience.reward else 0.0
     return {
         "experiences": totals["experiences"],
-        "groups": len(groups),
+        "groups": len(counts["groups"]),
         **{name: totals[name] for name in ("tokens", "completion_tokens", "loss_tokens", "unusable_logprobs")},
         "prompt_length": _spread(counts["prompt"]),
         "completion_length": _spread(counts["completion"]),
-        "with_routes": totals["with_routes"],
-        "routes_recorded_share": _share(totals["recorded_rows"], totals["rows"]),
+        "with_routes": counts["route_shapes"].total(),
+        "routes_recorded_share": _share(totals["recorded_rows"], totals["tokens"] - totals["experiences"]),
         "with_support": totals["with_support"],
-        "with_head": totals["with_head"],
+        "with_head": totals["with_top_logprobs"],
         "support_size": _spread(counts["support"]),
         "single_member_share": _share(counts["support"][1], counts["support"].total()),
         "with_media": totals["with_media"],
-        "mean_reward": _share(reward_sum, totals["with_reward"]),
+        "mean_reward": _share(totals["reward"], totals["with_reward"]),
         **{name: dict(counts[name].most_common()) for name in _LABELS},
         "missing": [
             {"what": what, "experiences": count, "fix": _CURES.get(what) or how_to_get(what, engine)}
@@ -57,55 +54,50 @@ def summarise(experiences: Iterable[Experience]) -> dict[str, Any]:
     }
 
 
-def _totals(experience: Experience) -> dict[str, int]:
+def _amounts(experience: Experience) -> dict[str, Any]:
+    """What is summed over experiences."""
     routes, support = experience.routed_experts, experience.support
+    has_media = experience.multi_modal_inputs or experience.placeholders or experience.prompt_embeds is not None
     return {
         "experiences": 1,
         "tokens": len(experience.tokens),
         "completion_tokens": experience.completion_length,
         "loss_tokens": int(experience.action_mask.sum()),
         "unusable_logprobs": experience.unusable_logprobs,
-        "with_routes": routes is not None,
-        "rows": len(experience.tokens) - 1,
         "recorded_rows": 0 if routes is None else int((routes[..., 0] != NOT_RECORDED).any(dim=1).sum()),
-        "with_support": is_replayed(support),
-        "with_head": support is not None and not support.replayed,
-        "with_media": bool(experience.multi_modal_inputs or experience.placeholders)
-        or experience.prompt_embeds is not None,
-        "with_reward": _has_reward(experience),
+        "with_support": int(is_replayed(support)),
+        "with_top_logprobs": int(support is not None and not support.replayed),
+        "with_media": int(bool(has_media)),
+        "with_reward": int(_has_reward(experience)),
+        "reward": experience.reward if _has_reward(experience) else 0.0,
     }
 
 
-def _labels(experience: Experience) -> dict[str, Any]:
+def _values(experience: Experience) -> dict[str, list]:
+    """What is counted by value."""
     routes, support = experience.routed_experts, experience.support
-    sizes = support.counts.numpy() if is_replayed(support) else np.zeros(0, int)
+    lacks = {
+        "routes": routes is None,
+        "support": not is_replayed(support) and (experience.sampling is None or experience.sampling.truncates),
+        "weight versions": not experience.weight_versions,
+        "sampling settings": experience.sampling is None,
+        "logprob kind": experience.logprob_kind is None,
+        "rewards": not _has_reward(experience),
+    }
+    missing = [what for what in lacks if lacks[what] and experience.completion_length]
     return {
+        "groups": [group_of(experience)],
         "prompt": [experience.prompt_length],
         "completion": [experience.completion_length],
-        "support": sizes[sizes > 0].tolist(),
+        "support": support.counts[support.counts > 0].tolist() if is_replayed(support) else [],
         "finish_reasons": [experience.finish_reason or "unknown"],
         "engines": [experience.engine or "unknown"],
         "logprob_kinds": [experience.logprob_kind or "unknown"],
         "sampling": [_describe(experience.sampling)],
         "weight_versions": list(dict.fromkeys(span.version for span in experience.weight_versions)),
         "route_shapes": [] if routes is None else [f"{routes.shape[1]} layers x {routes.shape[2]} experts per token"],
-        "missing": [(what, None if what in _CURES else experience.engine) for what in _missing(experience)],
+        "missing": [(what, None if what in _CURES else experience.engine) for what in missing],
     }
-
-
-def _missing(experience: Experience) -> Iterator[str]:
-    if not experience.completion_length:
-        return
-    lacks = {
-        "routes": experience.routed_experts is None,
-        "support": not is_replayed(experience.support)
-        and (experience.sampling is None or experience.sampling.truncates),
-        "weight versions": not experience.weight_versions,
-        "sampling settings": experience.sampling is None,
-        "logprob kind": experience.logprob_kind is None,
-        "rewards": not _has_reward(experience),
-    }
-    yield from (what for what, is_missing in lacks.items() if is_missing)
 
 
 def _has_reward(experience: Experience) -> bool:

@@ -31,7 +31,7 @@ def join(turns: Iterable[Experience]) -> Experience:
         return start
     sampled = [turn for turn in turns if turn.completion_length] or turns
     with_media = next((turn for turn in reversed(turns) if turn.placeholders or turn.multi_modal_inputs), last)
-    logprobs, action_mask = _logprobs_and_mask(turns)
+    logprobs, action_mask = _logprobs_and_action_mask(turns)
     # Media from later turns are no part of the prompt, and would tell episodes of one prompt apart.
     own_group = prompt_label(start) if with_media.multi_modal_inputs else None
     return Experience(
@@ -87,7 +87,7 @@ def _check_extends(history: Tensor, prompt: Tensor) -> None:
     )
 
 
-def _logprobs_and_mask(turns: Sequence[Experience]) -> tuple[Tensor, Tensor]:
+def _logprobs_and_action_mask(turns: Sequence[Experience]) -> tuple[Tensor, Tensor]:
     length, prompt_length = len(turns[-1].tokens), turns[0].prompt_length
     logprobs, mask = torch.zeros(length, dtype=turns[0].logprobs.dtype), torch.zeros(length, dtype=torch.bool)
     for turn in turns:

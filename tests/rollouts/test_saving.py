@@ -1,6 +1,7 @@
 import datasets
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 
@@ -83,6 +84,14 @@ def test_datasets_opens_the_files_and_what_it_writes_back_loads(tmp_path):
         assert (dataset[0]["tokens"], list(dataset["reward"])) == ([11, 12, 13, 7, 9], [0.1, None, None])
     dataset.select([2, 0]).save_to_disk(tmp_path / "chosen")
     assert_same(replay.load(tmp_path / "chosen"), every_field()[::-2])
+
+
+@pytest.mark.parametrize("encoding", ["PLAIN", "DELTA_BYTE_ARRAY", "DELTA_LENGTH_BYTE_ARRAY"])
+def test_parquet_that_another_tool_wrote_back_loads(encoding, tmp_path):
+    table = pq.read_table(DATA / "rollouts_v1.parquet").append_column("tags", [[["a"], [], None]])
+    encodings = dict.fromkeys(["origin", "info", "routed_experts"], encoding)
+    pq.write_table(table, tmp_path / "a.parquet", row_group_size=2, use_dictionary=False, column_encoding=encodings)
+    assert_same(replay.load(tmp_path), every_field(), ignore=())
 
 
 def test_loading_maps_the_file_and_decodes_only_what_is_asked_for(granite, tmp_path, monkeypatch):

@@ -110,7 +110,7 @@ class SavedFile(Sequence[Experience]):
                 with pa.memory_map(str(path)) as mapped:
                     data = mapped.read_buffer()
                 is_parquet = data[:4].to_pybytes() == _PARQUET_MAGIC
-                columns, sizes, self._read_block = (_open_parquet if is_parquet else _open_arrow)(data, limit)
+                columns, sizes, self._read = (_open_parquet if is_parquet else _open_arrow)(data, limit)
             except (pa.ArrowException, OSError, EOFError, UnicodeError) as error:
                 raise ReplayError(f"The file cannot be read ({str(error)[:200]}). Was it copied whole?") from None
             self._starts = list(accumulate(sizes, initial=0))
@@ -152,16 +152,14 @@ class SavedFile(Sequence[Experience]):
 
         block = bisect_right(self._starts, number) - 1
         try:
-            row = self._read_block(block).slice(number - self._starts[block], 1)
-            # A damaged offset would otherwise be followed out of the mapped file.
-            row.validate(full=True)
+            row = self._read(block, number - self._starts[block])
             return {name: _from_scalar(row[name][0]) for name in row.column_names if name in COLUMNS}
         except (pa.ArrowException, OSError) as error:
             raise ReplayError(f"The file is damaged ({str(error)[:200]}).") from None
 
 
-def _open_arrow(data: Any, limit: int) -> tuple[list[str], list[int], Callable[[int], Any]]:
-    """The names of the columns, how many rows each batch holds, and a function that gives a batch."""
+def _open_arrow(data: Any, limit: int) -> tuple[list[str], list[int], Callable[[int, int], Any]]:
+    """The names of the columns, how many rows each batch holds, and a function that gives a row of a batch."""
     import pyarrow as pa
 
     # Without this, a file cut between two batches would read as a shorter one.
@@ -175,30 +173,38 @@ def _open_arrow(data: Any, limit: int) -> tuple[list[str], list[int], Callable[[
             check_size(sum(size for size in sizes if 0 < size < 2**48), limit, "A compressed batch")
     stream = pa.ipc.open_stream(data)
     batches = list(stream)
-    return stream.schema.names, [len(batch) for batch in batches], batches.__getitem__
+
+    def read(batch: int, number: int) -> Any:
+        row = batches[batch].slice(number, 1)
+        # A damaged offset would otherwise be followed out of the mapped file.
+        row.validate(full=True)
+        return row
+
+    return stream.schema.names, [len(batch) for batch in batches], read
 
 
-def _open_parquet(data: Any, limit: int) -> tuple[list[str], list[int], Callable[[int], Any]]:
+def _open_parquet(data: Any, limit: int) -> tuple[list[str], list[int], Callable[[int, int], Any]]:
     """The same for row groups, decompressed one at a time. `datasets` would first copy the file into its cache."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     index = pq.ParquetFile(pa.BufferReader(data))
     groups = [index.metadata.row_group(number) for number in range(index.num_row_groups)]
-    # Text that rows share is stored once, and must not be copied out for each of them.
-    file = pq.ParquetFile(pa.BufferReader(data), metadata=index.metadata, read_dictionary=range(len(index.schema)))
 
     @lru_cache(1)
     def read(number: int) -> Any:
         # `column` aborts the process on damaged metadata. Reading no rows first makes that an error.
         next(index.reader.iter_batches(0, [number], use_threads=False), None)
-        columns = map(groups[number].column, range(groups[number].num_columns))
+        chunks = [groups[number].column(place) for place in range(groups[number].num_columns)]
         # A run of equal numbers takes next to nothing even before it is compressed.
-        size = sum(max(column.total_uncompressed_size, 4 * column.num_values) for column in columns)
+        size = sum(max(chunk.total_uncompressed_size, 4 * chunk.num_values) for chunk in chunks)
         check_size(size, limit, f"Row group {number}, which is decompressed whole,")
-        return file.read_row_group(number, use_threads=False)
+        # Text that rows share is not copied out for each. pyarrow cannot do that for the delta encodings.
+        shared = [place for place, chunk in enumerate(chunks) if "DELTA" not in str(chunk.encodings)]
+        file = pq.ParquetFile(pa.BufferReader(data), metadata=index.metadata, read_dictionary=shared)
+        return file.read_row_group(number, list(COLUMNS), use_threads=False)
 
-    return index.schema_arrow.names, [group.num_rows for group in groups], read
+    return index.schema_arrow.names, [group.num_rows for group in groups], lambda group, row: read(group).slice(row, 1)
 
 
 def _from_scalar(scalar: Any) -> Any:
@@ -275,7 +281,7 @@ def to_row(experience: Experience) -> dict[str, Any]:
 
 
 def from_row(row: dict[str, Any]) -> Experience:
-    """The file may have been edited, so the experience is validated like any other."""
+    """The experience in `row`, validated like any other, because the file may have been edited."""
     _check_version(row[VERSION_COLUMN])
     fields = {name: row[name] for name in (*_PLAIN, *_ARRAYS) if name != "origin"}
     fields |= {name: json.loads(row[name]) for name in _JSON if row[name] is not None}
@@ -298,7 +304,7 @@ def _check_version(version: Any) -> None:
 
 
 def _pack_routes(routes: np.ndarray) -> dict[str, Any]:
-    """Rows that were not recorded take one bit, which frees all 256 values of a byte for experts."""
+    """The route columns. A row that was not recorded takes one bit, so that a byte can name 256 experts."""
     recorded = routes[..., 0] != NOT_RECORDED
     complete = recorded.all()
     ids = routes if complete else routes[recorded]

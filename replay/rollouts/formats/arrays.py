@@ -46,7 +46,7 @@ def from_bytes(data: bytes | memoryview, dtype: Any, name: str, shape: Any = Non
 
 
 def _from_packed(packed: Mapping, name: str, dtypes: tuple[str, ...]) -> np.ndarray:
-    """prime-rl's `{data, shape, dtype}`."""
+    """The array in prime-rl's `{data, shape, dtype}`."""
     dtype = packed.get("dtype")
     if dtype not in dtypes or packed.get("shape") is None:
         raise ReplayError(
@@ -65,7 +65,7 @@ def unpack(value: Any, name: str, *dtypes: str) -> Any:
 
 
 def from_npy(data: bytes, name: str) -> np.ndarray:
-    """Integers only, which also rules out pickled object arrays."""
+    """The integer array in a .npy file. Other types are refused, and with them pickled objects."""
     header = io.BytesIO(data[:_NPY_HEADER_LIMIT])
     try:
         major, _ = np.lib.format.read_magic(header)

@@ -100,7 +100,9 @@ def _compact_top_logprobs(
 def _result_support(result: Mapping) -> Support | None:
     if result.get("sampler_support") is not None:
         if get(result["sampler_support"], "replayed") is None:
-            raise ReplayError("sampler_support does not say whether it is a sampling mask or a head: set `replayed`.")
+            raise ReplayError(
+                "sampler_support does not say whether it is a sampling mask or a head of top logprobs: set `replayed`."
+            )
         return read_support(result["sampler_support"])
     # Older clients had a key for each of the two.
     if result.get("sampling_mask") is not None:
