@@ -17,6 +17,10 @@ from trainers.config.schema import ModelConfig
 
 # Some families choose their experts in the block that also holds them.
 _EXPERTS_IN_A_BLOCK = re.compile(r"experts?\b|shared")
+# Apart from the routed experts, these would get no gradient: an indexer only picks positions, and towers see no text.
+_NOT_ADAPTED = re.compile(r"\.(experts|indexer)\.|vision|visual|audio|projector|(^|\.)mtp")
+# The fused kernels take these layers' matrices directly, and would skip an adapter.
+_READ_BY_MAMBA_KERNELS = ("x_proj", "dt_proj", "out_proj")
 
 
 def compute_dtype(config: ModelConfig, device: torch.device) -> torch.dtype:
@@ -55,7 +59,9 @@ def load_trainable(config: ModelConfig, dtype: torch.dtype, saved: Path | None) 
     if config.gradient_checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     if config.lora.rank:
-        model = _add_adapters(model, config, saved)
+        model = loading.with_adapter(model, str(saved), trainable=True) if saved else _with_new_adapters(model, config)
+        if config.freeze_router and any(parameter.requires_grad for parameter in _router_parameters(model)):
+            raise ReplayError("model.lora puts adapters on the routers, which model.freeze_router=true forbids.")
     elif config.freeze_router:
         for parameter in _router_parameters(model):
             parameter.requires_grad_(False)
@@ -74,48 +80,51 @@ def _router_parameters(model: nn.Module) -> Iterator[nn.Parameter]:
             yield from (each for name, each in scope.named_parameters() if not _EXPERTS_IN_A_BLOCK.match(name))
 
 
-def _add_adapters(model: Any, config: ModelConfig, saved: Path | None) -> Any:
+def _with_new_adapters(model: Any, config: ModelConfig) -> Any:
     import peft
 
-    if saved is not None:
-        adapted = peft.PeftModel.from_pretrained(model, str(saved), is_trainable=True)
-    else:
-        lora = config.lora
-        names = [f".{name}" for name, _ in (*model.named_modules(), *model.named_parameters(remove_duplicate=False))]
-        settings = peft.LoraConfig(
-            r=lora.rank,
-            lora_alpha=lora.alpha,
-            target_modules=_linear_layers(model) if lora.target_modules is None else lora.target_modules,
-            target_parameters=lora.target_parameters or None,
-            revision=config.revision,
-            task_type="CAUSAL_LM",
-        )
-        try:
-            adapted = peft.get_peft_model(model, settings)
-        except ValueError as error:
-            raise ReplayError(f"Cannot add adapters with these model.lora settings: {error}") from None
-        # PEFT is content if one target matches. Its own lists are read, since it renames the targets of fused experts.
-        final = adapted.active_peft_config
-        modules = () if isinstance(final.target_modules, str) else final.target_modules or ()
-        for target in sorted({*modules, *(final.target_parameters or ())}):
-            if not any(name.endswith(f".{target}") for name in names):
-                raise ReplayError(f"model.lora names the target {target!r}, which {config.name} does not have.")
-    if config.freeze_router and any(parameter.requires_grad for parameter in _router_parameters(adapted)):
-        raise ReplayError("model.lora puts adapters on the routers, which model.freeze_router=true forbids.")
+    lora = config.lora
+    names = [f".{name}" for name, _ in (*model.named_modules(), *model.named_parameters(remove_duplicate=False))]
+    targets = _default_targets(model) if lora.target_modules is None else lora.target_modules
+    settings = peft.LoraConfig(
+        r=lora.rank,
+        lora_alpha=lora.alpha,
+        target_modules=targets,
+        target_parameters=lora.target_parameters or None,
+        revision=config.revision,
+        task_type="CAUSAL_LM",
+    )
+    try:
+        adapted = peft.get_peft_model(model, settings)
+    except ValueError as error:
+        raise ReplayError(f"Cannot add adapters with these model.lora settings: {error}") from None
+    # PEFT is content if one target matches. Its own lists are read, since it renames the targets of fused experts.
+    final = adapted.active_peft_config
+    for target in sorted({*(final.target_modules or ()), *(final.target_parameters or ())}):
+        if not any(name.endswith(f".{target}") for name in names):
+            raise ReplayError(f"model.lora names the target {target!r}, which {config.name} does not have.")
+    if lora.target_modules is None:
+        final.target_modules = set(targets)  # PEFT has shortened them, and would misread the short names on loading
     return adapted
 
 
-def _linear_layers(model: Any) -> str:
-    """A pattern for PEFT. It would take a list's `gate_proj` to mean the fused experts as well."""
+def _default_targets(model: Any) -> list[str]:
+    """The decoder layers' linear layers, without the routers, the routed experts and those that cannot learn.
+
+    They are given by full name, because PEFT takes a bare `gate_proj`, even from a pattern, to mean fused experts too.
+    """
     try:
-        spared = set(map(id, _router_parameters(model)))
+        routers = set(map(id, _router_parameters(model)))
     except UnsupportedRouter:
-        spared = set()
-    names = {
-        re.sub(r"\\\.\d+(?=\\\.)", r"\\.\\d+", re.escape(name))
-        for name, module in model.named_modules()
-        if (isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D")
-        and module is not model.get_output_embeddings()
-        and id(module.weight) not in spared
-    }
-    return "|".join(sorted(names))
+        routers = set()
+    return [
+        f"{path}.{name}"
+        for path, parent in model.named_modules()
+        for name, layer in parent.named_children()
+        if (isinstance(layer, nn.Linear) or type(layer).__name__ == "Conv1D")
+        and "Grouped" not in type(layer).__name__  # block-diagonal, where an adapter would be dense
+        and re.search(r"\.\d+\b", path)
+        and id(layer.weight) not in routers
+        and not _NOT_ADAPTED.search(f"{path}.{name}")
+        and not (name in _READ_BY_MAMBA_KERNELS and re.search("Mamba|Mixer", type(parent).__name__))
+    ]

@@ -3,7 +3,7 @@
 import copy
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -31,14 +31,14 @@ def fp32_names(model: nn.Module) -> set[str]:
     with torch.device("meta"):
         half = from_config(own_class(stock), copy.deepcopy(stock.config), torch.bfloat16)
     patterns = fp32_patterns(half)
-    return _selection_biases(half) | {
+    return selection_biases(half) | {
         name
         for name, tensor in half.state_dict().items()
         if tensor.dtype == torch.float32 or (tensor.is_floating_point() and any(re.search(p, name) for p in patterns))
     }
 
 
-def _selection_biases(model: nn.Module) -> set[str]:
+def selection_biases(model: nn.Module) -> set[str]:
     """The biases that a router, or the block around it, adds to the scores to balance its experts.
 
     Real ones drift to a common offset, at which a step of bf16 exceeds the gaps between experts. A parameter that is
@@ -51,6 +51,9 @@ def _selection_biases(model: nn.Module) -> set[str]:
         for name, tensor in own_state(module)
         if "bias" in name and not (name == "bias" and isinstance(tensor, nn.Parameter))
     }
+
+
+_selection_biases = selection_biases
 
 
 def load_model(
@@ -79,7 +82,7 @@ def load_model(
     config = load_config(name, revision=revision, trust_remote_code=trust_remote_code)
     is_adapter = adapter_settings(name, revision) is not None
     base, base_revision = _base(name, revision)
-    with _explained(f"the adapter {name} onto {base}" if is_adapter else f"the model {name}"):
+    with _explained(f"the model {name}"):
         has_wrapper = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
         if is_adapter and has_wrapper:
             multimodal = type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or _is_for_wrapper(name, revision)
@@ -88,7 +91,7 @@ def load_model(
             if has_wrapper and multimodal
             else transformers.AutoModelForCausalLM
         )
-        with also_loaded_in_fp32(_selection_biases):
+        with also_loaded_in_fp32(selection_biases):
             model, report = auto.from_pretrained(
                 base,
                 revision=base_revision,
@@ -98,14 +101,36 @@ def load_model(
                 output_loading_info=True,
                 **options,
             )
-        if base != name:
-            report = model.load_adapter(name, adapter_kwargs={"revision": revision}).to_dict()
-        if is_adapter and (unmatched := sorted({*report["missing_keys"], *report["unexpected_keys"]})):
-            raise ReplayError(
-                f"{len(unmatched)} tensors, such as {unmatched[0]}, are in only one of the adapter and the "
-                f"{type(model).__name__}. Check base_model_name_or_path in its adapter_config.json."
-            )
-    return model
+        if is_adapter and base == name:  # transformers applies one that lies beside its base
+            _require_match(model, report["missing_keys"], report["unexpected_keys"])
+    return model if base == name else with_adapter(model, name, revision=revision).get_base_model()
+
+
+def with_adapter(model: Any, name: str, *, revision: str | None = None, trainable: bool = False) -> Any:
+    """`model` as a PEFT model with the saved adapter `name`, which must fit it tensor for tensor."""
+    import peft
+
+    with _explained(f"the adapter {name}"):
+        adapted = peft.PeftModel.from_pretrained(model, name, revision=revision, is_trainable=trainable)
+        if adapted.active_peft_config.is_prompt_learning:
+            raise ReplayError("It is a learnt prompt, which would shift the recorded positions. Use LoRA.")
+        saved = peft.load_peft_weights(name, "cpu", revision=revision)
+        held = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
+        if saved.keys() == held.keys():
+            # PEFT renames tensors as if they came from an older transformers, and so loses some of Laguna's.
+            for key, tensor in held.items():
+                tensor.copy_(saved[key])
+        else:  # only this call says what that renaming left unmatched
+            _require_match(model, *adapted.load_adapter(name, "default", is_trainable=trainable, revision=revision))
+    return adapted
+
+
+def _require_match(model: nn.Module, missing: Iterable[str], unexpected: Iterable[str]) -> None:
+    if unmatched := sorted({*missing, *unexpected}):
+        raise ReplayError(
+            f"{len(unmatched)} tensors, such as {unmatched[0]}, are in only one of the adapter and the "
+            f"{type(model).__name__}. Check base_model_name_or_path in its adapter_config.json."
+        )
 
 
 def load_config(name: str, *, revision: str | None = None, trust_remote_code: bool = False) -> Any:
