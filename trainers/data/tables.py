@@ -85,12 +85,10 @@ def _open_dataset(name: str, subset: str | None, split: str) -> Any:
 
 
 def _read(path: Path, prompt_column: str) -> Iterator[Row]:
-    from fsspec.core import OpenFile
-    from fsspec.implementations.local import LocalFileSystem
-    from fsspec.utils import infer_compression
+    import fsspec
 
-    compression = infer_compression(path.name.lower())
-    with OpenFile(LocalFileSystem(), str(path), "rt", compression, encoding="utf-8-sig") as file:
+    compression = fsspec.utils.infer_compression(path.name.lower())
+    with fsspec.filesystem("file").open(str(path), "rt", compression=compression, encoding="utf-8-sig") as file:
         if _kind(path) == "csv":
             yield from _csv_rows(list(file), prompt_column)
         else:
