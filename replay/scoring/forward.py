@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from replay.errors import ReplayError, warn_once
 from replay.metrics import Metrics
+from replay.models.internals import CHECKPOINT_FUNCTIONS
 from replay.models.overrides import Override, replaced_forward
 from replay.models.wrappers import forward_arguments, input_device, is_compiled, is_distributed, language_model
 from replay.rollouts import Batch
@@ -128,8 +129,10 @@ class _RerunInTurn(Override):
 
 
 def _reruns_in_turn(model: nn.Module) -> ExitStack:
-    stack, names = ExitStack(), ("_gradient_checkpointing_func", "checkpoint_fn")
-    checkpoints = [_RerunInTurn(module, name) for module in model.modules() for name in names if name in vars(module)]
+    stack = ExitStack()
+    checkpoints = [
+        _RerunInTurn(each, name) for each in model.modules() for name in CHECKPOINT_FUNCTIONS if name in vars(each)
+    ]
     if checkpoints and not is_compiled(model):  # the compiler cannot trace a lock
         for checkpoint in checkpoints:
             checkpoint.lock = lock_of(model)

@@ -10,6 +10,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from transformers import AutoModelForCausalLM
+from transformers.distributed import DistributedConfig
 
 import replay
 from tests.distributed import run_ranks
@@ -57,6 +58,7 @@ NATIVE = {
     "expert parallel": {"fsdp_size": 2, "ep_size": 2},
     "expert and tensor parallel": {"tp_size": 2, "ep_size": 2},
 }
+HAS_NATIVE = hasattr(DistributedConfig, "ep_size")
 BF16 = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32, output_dtype=torch.bfloat16)
 
 
@@ -80,14 +82,12 @@ def accumulate(model, batches, logprobs_of=lambda model, batch: replay.score(mod
 
 
 def every_setup(rank, batches, checkpoint):
-    from transformers.distributed import DistributedConfig
-
     wrapped = batches["wrapped"]
     results = {name: accumulate(wrap(build()), wrapped[rank], scale=2) for name, (build, wrap) in WRAPPED.items()}
     results["bf16"] = replay.score(shard(plain(), apart=("lm_head",), mp_policy=BF16), wrapped[0][0]).logprobs.detach()
     replay.scoring.check(checked := shard(plain()), [])
     results["sharded after a check"] = [isinstance(parameter, DTensor) for parameter in checked.parameters()]
-    for name, sizes in NATIVE.items():
+    for name, sizes in NATIVE.items() if HAS_NATIVE else ():
         model = AutoModelForCausalLM.from_pretrained(checkpoint, distributed_config=DistributedConfig(**sizes)).train()
         assert isinstance(model.model.layers[0].mlp.experts.down_proj, DTensor)
         results[name] = accumulate(model, batches[name][rank], scale=sizes.get("fsdp_size", 1))
@@ -117,6 +117,8 @@ def ranks(batches, tmp_path_factory):
 
 @pytest.mark.parametrize("name", [*WRAPPED, *NATIVE])
 def test_gradients_equal_one_process(ranks, batches, name):
+    if name in NATIVE and not HAS_NATIVE:
+        pytest.skip("this version of transformers has no ep_size")
     model = WRAPPED[name][0]() if name in WRAPPED else tiny_model("qwen3_moe")
     first, second = batches.get(name, batches["wrapped"])
     expected = accumulate(model, first if first is second else first + second, dense_logprobs)

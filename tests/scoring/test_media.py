@@ -56,6 +56,7 @@ def image_experience(sampler, grid, completion):
 
 
 def test_a_vision_language_moe_from_saved_rollouts_to_gradients(tmp_path):
+    pytest.importorskip("pyarrow")
     sampler, model = vision_language_moe(seed=1), vision_language_moe(seed=0)
     shapes = [((4, 4), [11, 12, 13]), ((0, 0), [14, 15]), ((2, 4), [16, 17, 18, 19, 20, 21])]
     replay.save([image_experience(sampler, *shape) for shape in shapes], tmp_path / "rollouts.parquet")
