@@ -57,13 +57,14 @@ class Truncation:
     @classmethod
     def for_sequences(cls, sequences: Iterable[SampledSequence | tuple[Any, ...]]) -> "Truncation | None":
         """Filters for all the sequences' rows, in order; `None` if no sequence was truncated."""
-        listed = _with_settings(sequences)
-        if not any(each.sampling.truncates for each in listed):
+        listed = [SampledSequence(*sequence) for sequence in sequences]
+        settings = [sequence.sampling or Sampling() for sequence in listed]
+        if not any(each.truncates for each in settings):
             return None
         return cls(
-            top_k=_per_row(listed, [each.sampling.top_k or 0 for each in listed], np.int64),
-            top_p=_per_row(listed, [each.sampling.top_p for each in listed], np.float64),
-            min_p=_per_row(listed, [each.sampling.min_p for each in listed], np.float64),
+            top_k=_per_row(listed, [each.top_k or 0 for each in settings], np.int64),
+            top_p=_per_row(listed, [each.top_p for each in settings], np.float64),
+            min_p=_per_row(listed, [each.min_p for each in settings], np.float64),
             from_sglang=_per_row(listed, [sequence.from_sglang for sequence in listed], np.bool_),
         )
 
@@ -111,16 +112,21 @@ class LogitAdjustments:
     @classmethod
     def for_sequences(cls, sequences: Iterable[SampledSequence | tuple[Any, ...]]) -> "LogitAdjustments | None":
         """Adjustments for all the sequences' rows, in order; `None` if no sequence had a penalty or a bias."""
-        listed = _with_settings(sequences)
-        if not any(each.sampling.reweights for each in listed):
+        listed = [SampledSequence(*sequence) for sequence in sequences]
+        settings = [sequence.sampling or Sampling() for sequence in listed]
+        if not any(each.reweights for each in settings):
             return None
         starts = offsets_of(np.array([len(each.tokens) for each in listed]))
         stride = int(starts[-1]) + 1
-        placed = list(zip(listed, starts[:-1].tolist(), strict=True))
-        history_keys = np.sort(np.concatenate([_history_keys(*each, stride) for each in placed]))
-        biases = sorted(
-            (token * stride + start, bias) for each, start in placed for token, bias in each.sampling.logit_bias
-        )
+        penalties = [(each.repetition_penalty, each.frequency_penalty, each.presence_penalty) for each in settings]
+        history, biases, positions = [np.zeros(0, dtype=np.int64)], [], []
+        for sequence, sampling, penalty, start in zip(listed, settings, penalties, starts[:-1].tolist(), strict=True):
+            if penalty != (1, 0, 0):
+                tokens = np.asarray(sequence.tokens).astype(np.int64)
+                history.append(tokens * stride + start + np.arange(len(tokens)))
+            biases += [(token * stride + start, bias) for token, bias in dict(sampling.logit_bias).items()]
+            positions.append(start + _positions(sequence))
+        history_keys, biases = np.sort(np.concatenate(history)), sorted(biases)
         bias_keys = np.array([key for key, _ in biases], dtype=np.int64)
         return cls(
             ids=np.unique(np.concatenate([history_keys, bias_keys]) // stride),
@@ -129,8 +135,8 @@ class LogitAdjustments:
             history_keys=torch.from_numpy(np.append(history_keys, _END_KEY)),
             bias_keys=torch.from_numpy(np.append(bias_keys, _END_KEY)),
             bias_values=torch.tensor([*(value for _, value in biases), 0.0], dtype=torch.float64),
-            positions=torch.from_numpy(np.concatenate([start + _positions(sequence) for sequence, start in placed])),
-            penalties=torch.from_numpy(_per_row(listed, [_penalties(sequence) for sequence in listed], np.float64)),
+            positions=torch.from_numpy(np.concatenate(positions)),
+            penalties=torch.from_numpy(_per_row(listed, penalties, np.float64)),
             from_sglang=torch.from_numpy(_per_row(listed, [sequence.from_sglang for sequence in listed], np.bool_)),
         )
 
@@ -207,27 +213,9 @@ class Shaping:
         return logits if self.transform is None else self.transform(logits).to(logits.dtype)
 
 
-def _with_settings(sequences: Iterable[SampledSequence | tuple[Any, ...]]) -> list[Any]:
-    """`SampledSequence`s, each with a `Sampling`."""
-    listed = [SampledSequence(*sequence) for sequence in sequences]
-    return [each._replace(sampling=each.sampling or Sampling()) for each in listed]
-
-
 def _per_row(sequences: Sequence[SampledSequence], values: Sequence[object], dtype: type) -> np.ndarray:
     """Repeat one value per sequence over that sequence's rows."""
     return np.repeat(np.array(values, dtype=dtype), [len(sequence.scored) for sequence in sequences], axis=0)
-
-
-def _penalties(sequence: SampledSequence) -> tuple[float, float, float]:
-    sampling = sequence.sampling or Sampling()
-    return sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty
-
-
-def _history_keys(sequence: SampledSequence, start: int, stride: int) -> np.ndarray:
-    if _penalties(sequence) == (1.0, 0.0, 0.0):
-        return np.zeros(0, dtype=np.int64)
-    tokens = np.asarray(sequence.tokens).astype(np.int64)
-    return tokens * stride + start + np.arange(len(tokens))
 
 
 def _positions(sequence: SampledSequence) -> np.ndarray:

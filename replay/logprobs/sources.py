@@ -96,15 +96,14 @@ class LinearHead:
         grad = grad.to(self.gradient_dtype)
         if self._grad_states is not None:
             self.add_weighted_rows(self._grad_states[rows], columns, grad)
-        if self._grad_weight is None:
-            return
-        total, states, is_first = self._grad_weight[columns], self.states[rows], not rows.start
-        if total.dtype == states.dtype:
-            total.addmm_(grad.T, states, beta=0 if is_first else 1)
-        else:
+        if self._grad_weight is not None:
+            total, states, is_first = self._grad_weight[columns], self.states[rows], not rows.start
             for piece in self._pieces(total):
-                product = grad[:, piece].T @ states
-                total[piece] = product if is_first else product.add_(total[piece])
+                part = total[piece]
+                if part.dtype != states.dtype:
+                    part = torch.empty_like(part, dtype=states.dtype) if is_first else part.to(states.dtype)
+                # Unless it was widened, the sum is made in place and the assignment copies nothing.
+                total[piece] = part.addmm_(grad[:, piece].T, states, beta=0 if is_first else 1)
 
     def add_weighted_rows(self, total: Tensor, columns: slice, coefficients: Tensor) -> None:
         """`total += coefficients @ weight[columns]`, without rounding the product."""

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from replay.logprobs import LogitAdjustments, Truncation, compute, self_check
+from replay.logprobs import LogitAdjustments, Truncation, compute, self_check, sources
 from replay.rollouts import Sampling
 from tests.logprobs.kernel_cases import CHECKS, scored_by_torch
 from tests.logprobs.reference import assert_matches, gradients_of, outputs_of, random_case, softcap
@@ -34,6 +34,19 @@ def test_both_paths_match_float64_and_a_fallback_shows(rows, dtype, frozen):
     for result, fell_back in ((case.score(), False), (scored_by_torch(case), True)):
         assert result.kernel_fallback == fell_back
         assert_matches(result, case.expected(), case.leaves, rounded_terms=True)
+
+
+@pytest.mark.filterwarnings("error:`loss_hint`")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_hinted_loss_matches_float64(monkeypatch, dtype):
+    def loss(logprobs):
+        return (logprobs + 10).square().mean()
+
+    case = large_case([0] * 8, dtype)
+    monkeypatch.setattr(sources, "GPU_TILE", 2**20)
+    ours = torch.autograd.grad(loss(case.score(loss_hint=loss).logprobs), case.leaves)
+    for mine, exact in zip(ours, torch.autograd.grad(loss(case.expected()[0]), case.leaves), strict=True):
+        assert (mine - exact).float().norm() < max(torch.finfo(dtype).eps, 2e-5) * exact.float().norm()
 
 
 @pytest.mark.parametrize("rows", ROWS)

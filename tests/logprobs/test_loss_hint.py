@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import replay
 from replay import ReplayError, ReplayWarning
-from replay.logprobs import LogitAdjustments, Truncation
+from replay.logprobs import LogitAdjustments, Truncation, sources
 from tests.logprobs.reference import outputs_of, random_case, softcap
 from tests.logprobs.test_resources import LargestTensor, matrix_products
 
@@ -75,7 +75,7 @@ def test_a_wrong_hint_warns_and_changes_no_gradient(hint, loss):
         assert_gradients_match(loss(*ours[::2]), loss(*theirs[::2]), case.leaves)
 
 
-@pytest.mark.parametrize("recipe", ["ppo", "cispo"])
+@pytest.mark.parametrize("recipe", ["ppo", "cispo", "icepop"])
 def test_policy_loss_can_be_the_hint(no_warning, recipe):
     case = random_case([0] * 20)
     sampler, advantages, mask = (
@@ -85,7 +85,9 @@ def test_policy_loss_can_be_the_hint(no_warning, recipe):
     )
 
     def loss(logprobs):
-        return replay.policy_loss(logprobs.view(4, 5), sampler.view(4, 5), advantages, mask, recipe=recipe).loss
+        logprobs = logprobs.view(4, 5)
+        old = logprobs.detach() if recipe == "icepop" else None
+        return replay.policy_loss(logprobs, sampler.view(4, 5), advantages, mask, recipe=recipe, old_logprobs=old).loss
 
     assert_gradients_match(loss(case.score(loss_hint=loss).logprobs), loss(case.expected()[0]), case.leaves)
 
@@ -110,6 +112,33 @@ def test_a_bf16_head_loses_little_by_summing_its_blocks(no_warning):
     case.hidden, case.weight, case.bias = wide
     for mine, exact in zip(ours, torch.autograd.grad(clipped(case.expected()[0]), wide), strict=True):
         assert (mine - exact).norm() < torch.finfo(torch.bfloat16).eps / 2 * exact.norm()
+
+
+@pytest.mark.parametrize(("size", "hint"), [(0, clipped), (0, None), (40, None)], ids=["hinted", "recomputed", "wide"])
+def test_the_half_precision_products_of_a_gpu(monkeypatch, no_warning, size, hint):
+    """A CPU has no product of bf16 operands with an fp32 result, so one is put in its place."""
+    start, mm, addmm, used = sources.LinearHead.__init__, torch.mm, torch.addmm, set()
+
+    def as_on_a_gpu(head, *args):
+        start(head, *args)
+        head.gradient_dtype, head.states = torch.bfloat16, head.states.bfloat16()
+
+    def widening(product):
+        def call(*operands, out_dtype, **options):
+            used.update(operand.dtype for operand in operands[-2:])
+            return product(*(operand.to(out_dtype) for operand in operands), **options)
+
+        return call
+
+    case = random_case([size] * 60, dtype=torch.bfloat16)
+    expected = torch.autograd.grad(clipped(case.expected()[0]), case.leaves)
+    monkeypatch.setattr(sources.LinearHead, "__init__", as_on_a_gpu)
+    monkeypatch.setattr(torch, "mm", widening(mm))
+    monkeypatch.setattr(torch, "addmm", widening(addmm))
+    ours = torch.autograd.grad(clipped(case.score(loss_hint=hint).logprobs), case.leaves)
+    assert used == {torch.bfloat16}
+    for mine, exact in zip(ours, expected, strict=True):
+        assert (mine - exact).float().norm() < torch.finfo(torch.bfloat16).eps * exact.float().norm()
 
 
 def test_backward_twice_accumulates(no_warning):
