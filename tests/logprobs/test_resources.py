@@ -110,7 +110,10 @@ def test_inside_a_compiled_function():
 
     for sizes in ([3, 0, 1, 4], [9, 2, 2, 0]):
         case = random_case(sizes, bias=False)
-        result = score(case.hidden, case.weight, case.tokens, case.support, case.temperature)
+        support = case.support
+        if torch.__version__ < "2.13":  # it guards on the fields of any frozen dataclass, even one that is passed on
+            torch._dynamo.maybe_mark_dynamic(support.ids, 0)
+        result = score(case.hidden, case.weight, case.tokens, support, case.temperature)
         assert_matches(result, case.expected(), case.leaves)
     assert len(graphs) == 1
 
