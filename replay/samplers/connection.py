@@ -75,14 +75,14 @@ class Connection:
     def call(self, path: str, body: dict[str, Any] | None = None, *, expect_json: bool = True) -> Any:
         """GET, or POST if there is a body, with retries. Fails unless the reply reports success."""
         try:
-            reply = self.run(self.with_retries(lambda: self.send(path, body, expect_json=expect_json)))
+            reply = self.run(self.with_retries(self.send, path, body, expect_json=expect_json))
         except Transient as error:
             raise self.gave_up(error) from None
         if isinstance(reply, dict) and (reply.get("success") is False or reply.get("error")):
             raise ReplayError(f"{self.name} reported that {path} failed: {self.quote(orjson.dumps(reply).decode())}")
         return reply
 
-    async def with_retries(self, attempt: Callable[[], Awaitable[Result]]) -> Result:
+    async def with_retries(self, attempt: Callable[..., Awaitable[Result]], *args: Any, **kwargs: Any) -> Result:
         """Run `attempt` until it raises no `Transient`, or the retries are spent."""
         retrying = AsyncRetrying(
             retry=retry_if_exception_type(Transient),
@@ -93,10 +93,7 @@ class Connection:
         )
         # The slot is held through the pauses, so an overloaded server gets fewer requests and not others.
         async with self._slots:
-            async for trial in retrying:
-                with trial:
-                    result = await attempt()
-        return result
+            return await retrying(attempt, *args, **kwargs)
 
     async def send(self, path: str, body: dict[str, Any] | None = None, *, expect_json: bool = True) -> Any:
         """Make one attempt. Raises `Transient` or `Refused`."""

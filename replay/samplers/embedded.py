@@ -82,7 +82,7 @@ class EmbeddedSampler(EngineSampler):
 
     def _extend(self, completions: Sequence[_Completion], routing: RoutingRun | None, longest: float) -> None:
         """Draw until each completion has ended or holds more than `longest` tokens."""
-        sampling, device = completions[0].request.sampling, self._replica.device
+        config, sampling, device = self._config, completions[0].request.sampling, self._replica.device
         steps = max(each.request.max_new_tokens - len(each.logprobs) for each in completions) - 1
         batch = CachedBatch(self._replica.model, [each.tokens for each in completions], routing, steps)
         penalties = _penalties(completions, batch.logits) if sampling.reweights else None
@@ -94,9 +94,7 @@ class EmbeddedSampler(EngineSampler):
             running = [completions[row] for row in rows.tolist()]
             logits = penalties.apply(batch.logits, to_device(rows, device)) if penalties else batch.logits
             uniforms = to_device(np.array([each.random.random() for each in running]), device)
-            drawn = draw(
-                logits, sampling, uniforms, support=self._config.support, top_logprobs=self._config.top_logprobs
-            )
+            drawn = draw(logits, sampling, uniforms, support=config.support, top_logprobs=config.top_logprobs)
             if penalties:
                 penalties.observe(to_device(drawn.tokens, device), to_device(rows, device))
             owners = rows.repeat(drawn.member_counts.numpy())
@@ -147,6 +145,7 @@ class EmbeddedSampler(EngineSampler):
 
 
 def _rope_switches(config: Any) -> list[int]:
+    """The lengths past which LongRoPE changes its factors. Dynamic RoPE changes only past the context length."""
     rope = getattr(config, "rope_parameters", None) or {}
     kinds = [kind for kind in (rope, *rope.values()) if isinstance(kind, dict)]
     return sorted({kind["original_max_position_embeddings"] for kind in kinds if kind.get("rope_type") == "longrope"})

@@ -89,7 +89,7 @@ class ServerSampler(EngineSampler):
 
     async def _draw_one(self, request: Request, payload: dict[str, Any]) -> Experience | Lost:
         try:
-            return await self._server.with_retries(lambda: self._attempt(request, payload))
+            return await self._server.with_retries(self._attempt, request, payload)
         except Transient as error:
             try:
                 await self._server.send(self.health_path, expect_json=False)
@@ -158,11 +158,14 @@ class ServerSampler(EngineSampler):
             "or set sampler.routes=false."
         )
 
-    def _load_failed(self, error: ReplayError, folder: Path) -> ReplayError:
-        return ReplayError(
-            f"The weights did not load. The server must serve the policy's architecture and be able to read {folder} "
-            f"(sampler.server.weights_dir). {error}"
-        )
+    def _reload(self, folder: Path, path: str, body: dict[str, Any]) -> None:
+        try:
+            self._server.call(path, body)
+        except ReplayError as error:
+            raise ReplayError(
+                "The weights did not load. The server must serve the policy's architecture and be able to read "
+                f"{folder} (sampler.server.weights_dir). {error}"
+            ) from None
 
     def _field(self, reply: Any, *path: str | int) -> Any:
         """Read a part of a reply that this engine always sends."""

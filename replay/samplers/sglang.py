@@ -33,18 +33,15 @@ class SglangSampler(ServerSampler):
         if self._wants_routes:
             payload |= {"return_routed_experts": True, "routed_experts_start_len": request.routes_from}
         if self._wants_support(sampling):
-            self._check_support_fits(sampling.top_k)
+            if sampling.top_k and self._largest_support and sampling.top_k > self._largest_support:
+                raise ReplayError(
+                    f"top_k is {sampling.top_k}, but {self._server.name} records at most {self._largest_support} "
+                    "tokens of a support. Lower top_k, or raise the server's --sampling-mask-max-tokens."
+                )
             payload |= {"return_sampling_mask": True, "sampling_logprobs_mode": "support"}
         if not sampling.truncates:
             payload["top_logprobs_num"] = self._config.top_logprobs
         return payload
-
-    def _check_support_fits(self, top_k: int | None) -> None:
-        if top_k and self._largest_support and top_k > self._largest_support:
-            raise ReplayError(
-                f"top_k is {top_k}, but {self._server.name} records supports of at most {self._largest_support}. "
-                "Lower top_k, or raise the server's --sampling-mask-max-tokens."
-            )
 
     def _decode(self, request: Request, payload: dict[str, Any], reply: Any) -> Experience:
         if self._field(reply, "meta_info", "finish_reason", "type") == "abort":
@@ -55,11 +52,8 @@ class SglangSampler(ServerSampler):
     def _load(self, folder: Path, label: str) -> None:
         call = self._server.call
         call("/pause_generation", {"mode": "abort"})
-        try:
-            # Its own flush, if refused, would report a failure although the weights have changed.
-            call("/update_weights_from_disk", {"model_path": str(folder), "flush_cache": False})
-        except ReplayError as error:
-            raise self._load_failed(error, folder) from None
+        # Its own flush, if refused, would report a failure although the weights have changed.
+        self._reload(folder, "/update_weights_from_disk", {"model_path": str(folder), "flush_cache": False})
         call("/update_weight_version", {"new_version": label, "abort_all_requests": False})
         self._check_label(self._field(call("/model_info"), "weight_version"), expected=label)
         call("/flush_cache?timeout=30", {}, expect_json=False)

@@ -116,10 +116,7 @@ class VllmSampler(ServerSampler):
     def _load(self, folder: Path, label: str) -> None:
         call = self._server.call
         call("/pause?mode=abort", {})
-        try:
-            call("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}})
-        except ReplayError as error:
-            raise self._load_failed(error, folder) from None
+        self._reload(folder, "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}})
         call("/update_weight_version", {"new_version": label})
         self._check_label(self._field(call("/weight_info"), "weight_version"), expected=label)
         call("/reset_prefix_cache", {})
