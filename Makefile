@@ -37,8 +37,9 @@ wheels: $(INSTALLED)
 	$(BIN)/python -m benchmarks.wheels download $(ARGS)
 
 # The most valuable first. What has run is not run again, so the later names stand for the rest of each benchmark.
-GPU_RUNS ?= checks:test-shapes training:recorded head:dense step:short,long \
-	training:throughput-granite-full,throughput-qwen-LoRA sampler checks training operations head size_rule step scaling
+GPU_RUNS ?= checks:test-shapes,test-score-one_flash training:recorded head:dense step:short,long \
+	training:throughput-granite-full,throughput-qwen-LoRA sampler:generate checks \
+	training head step sampler:continuous operations size_rule scaling sampler
 GPU_OPTIONS := $(if $(REHEARSE),--device cpu --rehearse,--device cuda --minutes 8.5 --row-seconds 150)
 
 # Runs in the machine's own Python, with no network. REHEARSE=1 runs it all on the CPU at toy sizes.
