@@ -22,12 +22,13 @@ from benchmarks.models import granite_shaped
 from benchmarks.timing import Row, side_by_side, sized, timed
 from replay import Sampling
 from replay.samplers import Request, SamplerConfig, build_sampler
+from replay.samplers.config import EmbeddedConfig
 
-SAMPLING = {"temperature": 1.0, "top_k": 50, "top_p": 0.95}
+SAMPLING: dict[str, Any] = {"temperature": 1.0, "top_k": 50, "top_p": 0.95}
 GROUP_SIZE, ROUNDS = 8, 3
 NEVER = 10**9  # as the stop token
 # A sixth of the layers, and of the vocabulary too, so that drawing a token keeps its share of a step.
-ON_A_CPU = {"num_hidden_layers": 4, "vocab_size": 8192}
+ON_A_CPU: dict[str, Any] = {"num_hidden_layers": 4, "vocab_size": 8192}
 
 
 class Workload(NamedTuple):
@@ -47,7 +48,7 @@ def run(device: str) -> Iterator[Callable[[], Row]]:
 
 
 def generate(device: str) -> Row:
-    settings = {"dynamic cache": _generate, "static cache": partial(_generate, static=True)}
+    settings: dict[str, Baseline] = {"dynamic cache": _generate, "static cache": partial(_generate, static=True)}
     if _is_gpu(device):
         settings["dynamic cache, grouped experts"] = partial(_generate, grouped=True)
     return _compare("`generate`", settings, device)
@@ -127,9 +128,9 @@ def _embedded(model: Any) -> Iterator[Generate]:
             for seed, (prompt, length) in enumerate(zip(*workload, strict=True))
         ]
         samples = [each for each in sampler.generate(requests) if each and each.routed_experts is not None]
-        return [len(each.support) for each in samples]
+        return [len(each.support) for each in samples if each.support is not None]
 
-    config = SamplerConfig(embedded={"precision": "fp32" if model.dtype == torch.float32 else "bf16"})
+    config = SamplerConfig(embedded=EmbeddedConfig(precision="fp32" if model.dtype == torch.float32 else "bf16"))
     with build_sampler(config, model, stop_token_ids=[]) as sampler:
         sampler.push(model, 0)
         yield call
