@@ -42,16 +42,15 @@ class OperationCounter(TorchDispatchMode):
 def run(device: torch.device | str) -> Iterator[Row]:
     layers = sized(LAYERS, 2)
     model, batch = granite_shaped(layers).to(device), rollouts(layers).to(device)
+    attention = "Flash" if batch.device.type == "cuda" else "masked tiles in place of Flash"
+    layouts = {"padded": "the same layout", "shared": f"shared prompt, {attention}"}
     for checkpointing in (False, True):
         if checkpointing:
             model.gradient_checkpointing_enable({"use_reentrant": False})
         stock = count_step(plain, model, batch).total()
-        for layout in ("padded", "auto"):
+        for layout, setting in layouts.items():
             ours = count_step(partial(replayed, layout=layout), model, batch).total()
-            setting = (
-                "the same padded batch" if layout == "padded" else "shared prompt"
-            ) + ", checkpointed" * checkpointing
-            work = f"Operations of a replayed step, Granite's shape, {setting}"
+            work = f"Operations of a replayed step, Granite's shape, {setting}" + ", checkpointed" * checkpointing
             measured = f"{ours / stock - 1:+.1%} ({ours:,} against {stock:,})"
             yield Row(work, "the stock model", f"under {TARGET:.0%} more", measured, ours <= (1 + TARGET) * stock)
 
@@ -59,17 +58,20 @@ def run(device: torch.device | str) -> Iterator[Row]:
 def count_step(logprobs_of: Callable[[nn.Module, Batch], Tensor], model: nn.Module, batch: Batch) -> Counter[str]:
     """Forward, `policy_loss` and backward, after a first step that takes the checks that a model gets once.
 
-    A CPU cannot tell the host's work from the device's, so there the count starts when the model is called.
+    A CPU cannot tell the host's work from the device's. There the count starts when the model is called, so it leaves
+    out the uploads and includes the host's later bookkeeping.
     """
     advantages = torch.linspace(-1, 1, len(batch), device=batch.device)
     counter = OperationCounter(batch.device)
+
+    def forget_preparation(*_: Any) -> None:
+        if batch.device.type == "cpu":
+            counter.counts.clear()
+
     for _ in range(2):
         model.zero_grad()
         counter.counts.clear()
-        with (
-            counter,
-            model.register_forward_pre_hook(lambda *_: counter.counts.clear() if batch.device.type == "cpu" else None),
-        ):
+        with counter, model.register_forward_pre_hook(forget_preparation):
             logprobs = logprobs_of(model, batch)
             replay.policy_loss(logprobs, batch.sampler_logprobs, advantages, batch.mask).loss.backward()
     return counter.counts

@@ -132,11 +132,11 @@ def also_loaded_in_fp32(names: Callable[[nn.Module], set[str]]) -> Iterator[None
         added = names(model) if dtype.itemsize < 4 else ()
         return stock(model, dtype) | dict.fromkeys(map(re.escape, added), torch.float32)
 
-    PreTrainedModel._get_dtype_plan = plan  # type: ignore[method-assign, assignment]
+    PreTrainedModel._get_dtype_plan = plan
     try:
         yield
     finally:
-        PreTrainedModel._get_dtype_plan = stock  # type: ignore[method-assign]
+        PreTrainedModel._get_dtype_plan = stock
 
 
 def from_config(architecture: Any, config: Any, dtype: torch.dtype) -> Any:

@@ -26,22 +26,21 @@ class Choice:
         used: `[N, K]`, the ids that the router got back. `None` until it has run.
     """
 
-    def __init__(
-        self, forced: Tensor, is_forced: Tensor | bool, kept: Kept = "scores", checkpoint_safe: bool = True
-    ) -> None:
+    def __init__(self, forced: Tensor, is_forced: Tensor | bool, kept: Kept = "scores") -> None:
         self.forced = forced
         self.is_forced = is_forced
         self.kept = kept
-        self.checkpoint_safe = checkpoint_safe
+        self.checkpoint_safe = True
         self.own: Tensor | None = None
         self.used: Tensor | None = None
         self.entropy: Tensor | None = None
         self.scores: Tensor | None = None
         self.are_logits = True
+        self.is_rerun = False
 
     def needs_own(self) -> bool:
         """Compiled code takes no shortcut, so that forcing, recording and a second run share one graph."""
-        return torch.compiler.is_compiling() or self.is_forced is not True
+        return torch.compiler.is_compiling() or not self.is_rerun
 
     def choose(self, scores: Tensor, own: Tensor | None = None, *, affinities: Tensor | None = None) -> Tensor:
         """The ids `[..., K]` to use, given `scores [..., E]`.
@@ -51,26 +50,27 @@ class Choice:
         self._keep(scores, affinities)
         used = self.forced.to(scores.device)
         if self.needs_own():
-            own = self.own = _as_rows(scores.detach().topk(used.shape[1]).indices if own is None else own).long()
+            own = self.own = (scores.detach().topk(used.shape[1]).indices if own is None else own).flatten(0, -2).long()
             is_forced = used >= 0 if torch.compiler.is_compiling() else self.is_forced
-            # The caller reports a wrong shape, since it knows the router's name.
-            if isinstance(is_forced, Tensor) and own.shape == used.shape:
-                used = torch.where(is_forced.to(own.device), used, own)
-            else:
+            if is_forced is False or own.shape != used.shape:  # the caller, who knows the router, reports a wrong shape
                 used = own
+            elif is_forced is not True:
+                used = torch.where(is_forced.to(own.device), used, own)
         self.used = used
         return used if scores.ndim == 2 else used.view(*scores.shape[:-1], -1)
 
     def pinned(self) -> "Choice":
         """The same choice for a second run, in which a near-tie might otherwise fall the other way."""
         assert self.used is not None
-        return Choice(self.used, True, self.kept)
+        again = Choice(self.used, True, self.kept)
+        again.is_rerun = True
+        return again
 
     def _keep(self, scores: Tensor, affinities: Tensor | None) -> None:
         # An activation with other leading axes is of something other than the tokens.
         if affinities is not None and affinities.shape[:-1].numel() == scores.shape[:-1].numel():
             scores, self.are_logits = affinities[..., : scores.shape[-1]], False
-        scores = _as_rows(scores if self.kept == "gradient" else scores.detach())
+        scores = (scores if self.kept == "gradient" else scores.detach()).flatten(0, -2)
         if self.kept != "entropy":
             self.scores = scores
         elif self.needs_own():
@@ -85,10 +85,6 @@ def probabilities(scores: Tensor, are_logits: bool) -> Tensor:
 
 def entropy(probabilities: Tensor) -> Tensor:
     return torch.special.entr(probabilities.detach()).sum(dim=-1)
-
-
-def _as_rows(tensor: Tensor) -> Tensor:
-    return tensor.flatten(0, -2)
 
 
 class _TopK(NamedTuple):

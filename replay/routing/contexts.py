@@ -46,6 +46,8 @@ def force_routes(
     forced = _checked(routes, routers, aligned)
     # Copied now, because a compiled forward pass could not pin the memory.
     run = RoutingRun(routers, None if forced is None else _near(layers.module, forced), load_balancing)
+    if forced is not None and forced.device.type == "cpu":  # on a device, the answer would mean waiting for it
+        run._forces_every_row = bool((forced.numpy()[:, :, routers.moe_layers, :1] >= 0).all())
     with _joined(layers, run):
         yield run
     if run._latest is None:
@@ -125,8 +127,9 @@ class _StackForward(Override):
         inputs = _model_input(self.module, args, kwargs)
         shape = (inputs.shape[0], inputs.shape[1])
         forced, choices = self._choices(shape, inputs.device)
+        has_backward = torch.is_grad_enabled() or in_checkpoint()
         for tap, choice in zip(self.taps, choices, strict=True):
-            tap.choice = choice
+            tap.choice, choice.checkpoint_safe = choice, not has_backward
         try:
             output = self.original(*args, **kwargs)
         finally:
@@ -147,15 +150,16 @@ class _StackForward(Override):
         """The forced ids `[M, N, K]` of the MoE layers, and a choice for each."""
         if not self.taps:
             return torch.empty(0, device=device), []
-        site, routes = self.taps[0].site, [run._forced for run in self.runs if run._forced is not None]
-        if not routes:
+        site, forcing = self.taps[0].site, [run for run in self.runs if run._forced is not None]
+        routes = forcing[-1]._forced if forcing else None
+        if routes is None:
             forced = torch.full((len(self.taps), shape[0] * shape[1], site.top_k), -1, device=device)
-        elif routes[-1].shape[:2] == shape:
-            by_layer = routes[-1].to(device).flatten(0, 1).unbind(dim=1)
+        elif routes.shape[:2] == shape:
+            by_layer = routes.to(device).flatten(0, 1).unbind(dim=1)
             forced = torch.stack([by_layer[tap.site.layer] for tap in self.taps]).long()
         else:
             raise ReplayError(
-                f"The routes cover [batch, tokens] = {[*routes[-1].shape[:2]]}, but the model's input is {[*shape]}. "
+                f"The routes cover [batch, tokens] = {[*routes.shape[:2]]}, but the model's input is {[*shape]}. "
                 "Give one row for each input token, with -1 where none was recorded, such as for the last token."
             )
         kept: Kept = "scores"
@@ -164,9 +168,9 @@ class _StackForward(Override):
         # Launches cost nothing in a compiled graph and little beside large kernels, where memory matters more.
         elif torch.compiler.is_compiling() or forced[..., 0].numel() * site.num_experts > SCORES_AT_ONCE:
             kept = "entropy"
-        masks = (forced >= 0).unbind() if routes else [False] * len(self.taps)
-        has_backward = torch.is_grad_enabled() or in_checkpoint()
-        return forced, [Choice(*layer, kept, not has_backward) for layer in zip(forced.unbind(), masks, strict=True)]
+        if not forcing or (not torch.compiler.is_compiling() and forcing[-1]._forces_every_row):
+            return forced, [Choice(layer, bool(forcing), kept) for layer in forced.unbind()]
+        return forced, [Choice(*layer, kept) for layer in zip(forced.unbind(), (forced >= 0).unbind(), strict=True)]
 
 
 def _model_input(decoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:

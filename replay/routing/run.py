@@ -67,6 +67,7 @@ class RoutingRun:
     def __init__(self, routers: Routers, forced: Tensor | None, load_balancing: bool) -> None:
         self._routers = routers
         self._forced = forced
+        self._forces_every_row = False
         self._load_balancing = load_balancing
         self._latest: Trace | None = None
 

@@ -77,21 +77,22 @@ def _random_copy(module: nn.Module, copies: dict[nn.Module, nn.Module]) -> nn.Mo
         module = inner[0]
     if not module.forward.__module__.startswith(_STOCK_CODE):
         raise NotImplementedError("A kernel or remote code may need the real weights and device.")
-    copy = copies[module] = object.__new__(own_class(module))
+    copy: nn.Module = object.__new__(own_class(module))
+    copies[module] = copy
     nn.Module.__init__(copy)
     vars(copy).update(internals.plain_attributes(module), training=False)
     for name, tensor in internals.own_tensors(module).items():
-        if tensor is not None and tensor.is_floating_point():
-            tensor = (
-                torch.randn(tensor.shape) * tensor.shape[-1] ** -0.5 if tensor.ndim > 1 else torch.ones(tensor.shape)
-            )
-        elif tensor is not None:
-            tensor = torch.zeros(tensor.shape, dtype=tensor.dtype)
-        vars(copy)[name] = tensor
+        vars(copy)[name] = None if tensor is None else _random_like(tensor)
     for name, child in module.named_children():
         is_expert = name in ("experts", "shared_expert", "shared_experts", "shared_mlp")
         copy.add_module(name, _ConstantExpert(child, 0.0) if is_expert else _random_copy(child, copies))
     return copy
+
+
+def _random_like(tensor: Tensor) -> Tensor:
+    if not tensor.is_floating_point():
+        return torch.zeros(tensor.shape, dtype=tensor.dtype)
+    return torch.randn(tensor.shape) / tensor.shape[-1] ** 0.5 if tensor.ndim > 1 else torch.ones(tensor.shape)
 
 
 class _VerifiedForward(Override):
@@ -132,13 +133,13 @@ class _Watcher(Choice):
     real_experts: int | None = None  # ids past them, such as Zaya's "skip", are not handed on
 
     def choose(self, scores: Tensor, own: Tensor | None = None, *, affinities: Tensor | None = None) -> Tensor:
-        self.least_liked = scores.reshape(-1, scores.shape[-1])[0, : self.real_experts].argsort()[
-            : self.forced.shape[-1]
-        ]
+        self.least_liked = scores.flatten(0, -2)[0, : self.real_experts].argsort()[: self.forced.shape[1]]
         return super().choose(scores, own, affinities=affinities)
 
 
 class _Probe:
+    """Runs a block by `call`, with stand-ins for its experts, and reads what they receive."""
+
     def __init__(self, block: nn.Module, tap: Tap, call: Callable[[], Any]) -> None:
         assert tap.choice is not None
         self.block, self.tap, self.call = block, tap, call
@@ -241,13 +242,9 @@ def _without_side_effects(block: nn.Module, device: torch.device) -> Iterator[No
     caching = torch.is_autocast_cache_enabled()
     # A weight that autocast caches under no_grad would get no gradient in the real pass.
     torch.set_autocast_cache_enabled(False)
-    devices = [] if device.type == "cpu" else [device]
+    random_state = torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
     try:
-        with (
-            torch.no_grad(),
-            torch.random.fork_rng(devices, device_type=device.type),
-            internals.without_dispatch_modes(),
-        ):
+        with torch.no_grad(), random_state, internals.without_dispatch_modes():
             yield
     finally:
         torch.set_autocast_cache_enabled(caching)

@@ -214,13 +214,14 @@ def test_nothing_waits_for_the_device(model):
     assert validating.count > stock.count
 
 
-@pytest.mark.parametrize(("checkpointing", "balancing"), [(False, False), (True, False), (False, True)])
-def test_forcing_adds_two_operations_to_a_layer_with_metrics_and_backward(checkpointing, balancing):
+@pytest.mark.parametrize(("checkpointing", "balancing", "has_gaps"), [(0, 0, 0), (0, 0, 1), (1, 0, 1), (0, 1, 0)])
+def test_forcing_adds_one_operation_to_a_layer_or_two_with_unrecorded_rows(checkpointing, balancing, has_gaps):
     def added(layers):
         model = tiny_model(num_hidden_layers=layers).train()
         if checkpointing:
             model.gradient_checkpointing_enable({"use_reentrant": False})
         routes = random_routes(model, TOKENS)
+        routes[:has_gaps] = -1
         with OperationCounter() as stock:
             logits_of(model, TOKENS).sum().backward()
         model.zero_grad()
@@ -231,7 +232,7 @@ def test_forcing_adds_two_operations_to_a_layer_with_metrics_and_backward(checkp
         return ours.counts.total() - stock.counts.total()
 
     # The load-balancing loss is a second source of gradient for the scores, which costs an addition.
-    assert 0 < added(4) - added(2) <= 2 * (2 + balancing)
+    assert 0 < added(4) - added(2) <= 2 * (1 + has_gaps + balancing)
 
 
 def test_large_inputs_keep_no_scores_and_give_the_same_results(model, monkeypatch):
