@@ -18,6 +18,8 @@ def wrapped_by(module: Any) -> list[Any]:
         copies = held["modules_to_save"]
         active = [copies[name] for name in module.active_adapters if name in copies and not module.disable_adapters]
         return list(dict.fromkeys([*active, module.original_module, *copies.values()]))
+    if "token_adapter" in held:  # PEFT's trainable tokens
+        return [held["token_adapter"]]
     if is_peft_model(module):
         return [module.get_base_model()]
     return [held[name] for name in (*WRAPPED_CHILDREN, "base_layer", "original_module") if name in held]

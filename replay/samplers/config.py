@@ -17,6 +17,8 @@ class EmbeddedConfig(Section):
     """Of the sampler's copy of the policy. int8 and int4 round the weights and compute in bf16."""
     batch_size: int = Field(default=256, ge=1)
     """Most sequences that one rank decodes at once."""
+    cuda_graphs: bool = True
+    """Launch each decoding step as one CUDA graph where possible. Turn it off if other threads use the GPU."""
 
 
 class ServerConfig(Section):
@@ -50,6 +52,6 @@ class SamplerConfig(Section):
     support: bool = True
     """Record the tokens that survived top-k, top-p and min-p. Ignored when none of them is on."""
     top_logprobs: int = Field(default=0, ge=0)
-    """Likeliest tokens to record with their logprobs: a head if nothing truncates, or the support's on vLLM."""
+    """Likeliest tokens to record with their logprobs: if nothing truncates, or of the support on vLLM."""
     embedded: EmbeddedConfig = Field(default_factory=EmbeddedConfig)
     server: ServerConfig = Field(default_factory=ServerConfig)

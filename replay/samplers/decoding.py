@@ -35,7 +35,9 @@ class CachedBatch:
     `routing` is an open `record_routes` block on the model, if routes are wanted. At most `steps` steps will follow.
     """
 
-    def __init__(self, model: Any, prompts: Sequence[Sequence[int]], routing: RoutingRun | None, steps: int) -> None:
+    def __init__(
+        self, model: Any, prompts: Sequence[Sequence[int]], routing: RoutingRun | None, steps: int, graphs: bool
+    ) -> None:
         self._model, self._routing, self._device = model, routing, model.device
         self._accepted = inspect.signature(model.forward).parameters
         # transformers is renaming the last two to the first.
@@ -55,7 +57,7 @@ class CachedBatch:
             self.prompt_routes = [routes[row, -len(prompt) :] for row, prompt in zip(self._rows, prompts, strict=True)]
 
         self._has_slots = "position_ids" in self._accepted and model.is_backend_compatible() and _is_plain(self._cache)
-        self._graphs = self._has_slots and may_capture(self._device)
+        self._graphs = graphs and self._has_slots and may_capture(self._device)
         self._graph: Step | None = None
         self._slot, self._last_slot = padded.shape[1], padded.shape[1] + steps
         self._inputs = padded.new_empty(3, 0)  # each row's token, position and slot, where a graph can find them

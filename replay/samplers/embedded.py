@@ -84,7 +84,8 @@ class EmbeddedSampler(EngineSampler):
         """Draw until each completion has ended or holds more than `longest` tokens."""
         config, sampling, device = self._config, completions[0].request.sampling, self._replica.device
         steps = max(each.request.max_new_tokens - len(each.logprobs) for each in completions) - 1
-        batch = CachedBatch(self._replica.model, [each.tokens for each in completions], routing, steps)
+        prompts = [each.tokens for each in completions]
+        batch = CachedBatch(self._replica.model, prompts, routing, steps, config.embedded.cuda_graphs)
         penalties = _penalties(completions, batch.logits) if sampling.reweights else None
         rows = np.arange(len(completions))
         # These stay on the device until the batch ends.

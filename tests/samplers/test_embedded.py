@@ -120,6 +120,15 @@ def test_steps_that_are_recorded_once_and_replayed_compute_what_a_plain_pass_doe
     assert_routes_are_a_plain_passes(model, experiences)
 
 
+def test_graphs_can_be_turned_off(model, tapes):
+    sampler = build_sampler(
+        SamplerConfig(embedded={"precision": "fp32", "cuda_graphs": False}), model, stop_token_ids=()
+    )
+    sampler.push(model, 0)
+    assert gap(model, sampler.generate(requests(max_new_tokens=20))) < 1e-4
+    assert not tapes
+
+
 def test_a_step_that_waits_for_the_device_runs_without_a_graph(tapes):
     model = tiny_model("llama", rope_parameters={"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0})
     experiences = embedded(model, stop=()).generate(of_varied_length())

@@ -26,6 +26,7 @@ ADAPTERS = {
         "target_modules": [],
         "target_parameters": ["experts.gate_up_proj", "experts.down_proj", "gate.weight"],
     },
+    "trainable tokens": {"target_modules": ["q_proj"], "trainable_token_indices": [5, 6]},
     "saved modules": {"target_modules": ["q_proj"], "modules_to_save": ["lm_head", "post_attention_layernorm"]},
 }
 FP32 = SamplerConfig(embedded={"precision": "fp32"})
