@@ -13,7 +13,6 @@ import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
@@ -78,8 +77,7 @@ class Checkpoints:
         if not distributed.on_main_rank(final.exists):
             distributed.on_main_rank(self._clear_draft)
             try:
-                with writing_weights(self._draft) if distributed.rank() == 0 else nullcontext():
-                    write(self._draft)
+                write(self._draft)
                 write_on_main_rank(self._folder, lambda: self._commit(final, progress))
             except ReplayError:
                 self._clear_draft()  # It may be what has filled the disk.

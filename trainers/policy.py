@@ -20,11 +20,11 @@ from replay.precision import emulated_half_matmuls
 from replay.rollouts import Batch
 from replay.scoring import Scores
 from replay.scoring.planning import pads
+from trainers.checkpoint import gathered, placed_like, read_tensors, write_on_main_rank, write_tensors
 from trainers.config.schema import Config, OptimizerConfig
 from trainers.loading import compute_dtype, load_model, load_tokenizer, load_trainable
 from trainers.parallel import set_precision
 from trainers.run.console import say
-from trainers.tensor_files import gathered, placed_like, read_tensors, write_tensors
 
 
 class Policy:
@@ -116,12 +116,15 @@ class Policy:
             if tensor.requires_grad or not is_lora:
                 distinct.setdefault(id(tensor), (name.replace("_orig_mod.", ""), tensor))
         weights = dict(gathered(distinct.values()))
-        if self._accelerator.is_main_process:
+
+        def write_model() -> None:
             options = {"save_embedding_layers": False} if is_lora else {}
             self._unwrapped.save_pretrained(str(folder / "model"), state_dict=weights, **options)
             if self.tokenizer is not None:
                 self.tokenizer.save_pretrained(folder / "model")
             (folder / "optimizer").mkdir()
+
+        write_on_main_rank(folder, write_model)
         moments = {
             f"{name}/{key}": value
             for name, parameter in self._parameters.items()

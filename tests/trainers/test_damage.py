@@ -13,6 +13,7 @@ import xxhash
 
 import replay
 from replay import ReplayError, ReplayWarning
+from tests.distributed import run_ranks
 from tests.trainers.runs import ascii_tokenizer, rows, run
 from trainers import checkpoint, load_config, train
 from trainers.policy import Policy
@@ -169,3 +170,20 @@ def test_a_tokenizer_that_cannot_be_written_is_named(tmp_path):
     (tmp_path / "tokenizer.json").mkdir()
     with pytest.raises(ReplayError, match=f"Cannot write weights to {tmp_path}: Is a directory"):
         checkpoint.write_on_main_rank(tmp_path, lambda: ascii_tokenizer().save_pretrained(tmp_path))
+
+
+def fail_to_save(number, folder, settings):
+    os.environ.update(LOCAL_WORLD_SIZE="2", MASTER_ADDR="127.0.0.1")
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        pytest.raises(ReplayError) as raised,
+        disk_fills_before(Policy, "save", patch, 50_000),
+    ):
+        run(folder, *settings)
+    return str(raised.value)
+
+
+@pytest.mark.slow
+def test_a_failed_save_is_raised_on_every_rank(shop, tmp_path):
+    first, second = run_ranks(fail_to_save, tmp_path, (*shop.recorded, "steps=1"))
+    assert first == second and first.startswith(f"Cannot write weights to {tmp_path}/checkpoints/partial")

@@ -9,8 +9,8 @@ from replay import Experience, ReplayError, ReplayWarning, Sampling
 from tests.trainers.runs import END, ascii_tokenizer, write_lines
 from trainers import load_config
 from trainers.config.schema import DataConfig
+from trainers.data.base import DataOrder
 from trainers.data.episodes import Player
-from trainers.data.order import DataOrder
 from trainers.data.prompts import Prompt, Prompts
 
 TOKENIZER = ascii_tokenizer()

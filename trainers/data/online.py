@@ -12,9 +12,8 @@ from replay.metrics import Metrics
 from replay.rollouts import Experience, Sampling
 from replay.samplers import Request, RunAhead, derive_seed
 from trainers.config.schema import Config
-from trainers.data.base import Groups, Source
+from trainers.data.base import DataOrder, Groups, Source
 from trainers.data.episodes import Player
-from trainers.data.order import DataOrder
 from trainers.data.prompts import Prompt, Prompts
 from trainers.data.rewards import Rewards, all_equal, describe_groups
 from trainers.policy import Policy

@@ -14,8 +14,7 @@ from replay.rollouts import Experience, Sampling
 from replay.rollouts.groups import group_of
 from trainers.config.objective import build_objective
 from trainers.config.schema import Config
-from trainers.data.base import Episode, Groups, Source
-from trainers.data.order import DataOrder
+from trainers.data.base import DataOrder, Episode, Groups, Source
 from trainers.data.prompts import as_text
 from trainers.data.rewards import Rewards, describe_groups
 from trainers.policy import Policy
