@@ -5,7 +5,7 @@ from replay.losses import Recipe
 from replay.rollouts import Sampling
 from trainers.config.functions import find_function
 from trainers.config.schema import Config
-from trainers.data.prompts import check_prompt_file
+from trainers.data.tables import check_prompt_file
 
 
 def preflight(config: Config, recipe: Recipe) -> None:

@@ -36,7 +36,7 @@ class OnlineSource(Source):
         self._prompts = Prompts(data.prompts, data.split, data, tokenizer)
         self._held_out = Prompts(held_out.prompts, held_out.split, data, tokenizer) if held_out.prompts else None
         columns = set(self._prompts.columns) & set((self._held_out or self._prompts).columns)
-        self._rewards = Rewards(config, columns)
+        self._rewards = Rewards(config, columns, tokenizer)
         self.order = DataOrder(len(self._prompts), config, first_step, first_position)
         self._sampling = Sampling(rollout.temperature, rollout.top_k, rollout.top_p, min_p=rollout.min_p)
         stop_tokens = policy.stop_tokens()

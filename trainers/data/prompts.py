@@ -7,8 +7,8 @@ from typing import Any
 from replay.errors import ReplayError
 from replay.values import located
 from trainers.config.schema import DataConfig
-from trainers.data.chat import Messages, Renderer, as_text  # noqa: F401
-from trainers.data.tables import check_prompt_file, read_table  # noqa: F401
+from trainers.data.chat import Messages, Renderer
+from trainers.data.tables import read_table
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from replay.rollouts.groups import group_of
 from trainers.config.objective import build_objective
 from trainers.config.schema import Config
 from trainers.data.base import DataOrder, Episode, Groups, Source
-from trainers.data.prompts import as_text
+from trainers.data.chat import as_text
 from trainers.data.rewards import Rewards, describe_groups
 from trainers.policy import Policy
 from trainers.run.console import say
@@ -82,7 +82,7 @@ class RecordedSource(Source):
         has_rewards = any(experience.reward is not None for experience in self._experiences)
         rewards = None
         if self._config.reward.functions or not has_rewards:
-            rewards = Rewards(self._config, self._experiences[0].info)
+            rewards = Rewards(self._config, self._experiences[0].info, self._policy.tokenizer)
         options = self._config.replay.model_dump(include={"routes", "support", "rebuild_support"})
         needs_members = build_objective(self._config).recipe.needs_members
         share = own_share(len(self._experiences))
