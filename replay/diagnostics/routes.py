@@ -159,13 +159,16 @@ def describe_spans(spans: Sequence[Span]) -> str:
 
 
 def _noise(parts: Sequence[tuple[RouteComparison, slice]]) -> Tensor:
-    """[L] the usual rate as a share of chance: the median of a layer and its neighbours. Few tokens make it high."""
+    """[L] the usual rate as a share of chance: the median of a layer and its neighbours."""
     missed = torch.stack([each.missed[positions].sum(dim=0) for each, positions in parts]).sum(dim=0).numpy()
     chance = torch.stack([each.chance[positions].sum(dim=0) for each, positions in parts]).sum(dim=0).numpy()
     known = np.flatnonzero(chance >= 1)
     if not len(known):
         return torch.full((len(chance),), _MOST_NOISE)
-    shares = np.pad((missed[known] + _MOST_NOISE) / (chance[known] + 1), 1, mode="reflect")
+    # All layers together start from two misses at the highest rate, and each layer from two at the rate of all.
+    prior = 2 / parts[0][0].top_k
+    overall = (missed.sum() + prior) / (chance.sum() + prior / _MOST_NOISE)
+    shares = np.pad((missed[known] + prior) / (chance[known] + prior / overall), 1, mode="reflect")
     medians = np.median([shares[:-2], shares[1:-1], shares[2:]], axis=0)
     return torch.tensor(np.interp(np.arange(len(chance)), known, medians)).float().clamp(max=_MOST_NOISE)
 

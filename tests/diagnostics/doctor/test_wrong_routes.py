@@ -1,5 +1,6 @@
 """Wrong routes are found in any layer, sample or stretch, and nothing else takes the blame for them, or gives it."""
 
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 import replay
 from replay.diagnostics import doctor
+from replay.diagnostics.routes import compare_routes, find_wrong_routes
 from tests.diagnostics.doctor.planting import (
     causes,
     changed,
@@ -17,6 +19,7 @@ from tests.diagnostics.doctor.planting import (
     rollouts,
     with_foreign_routes,
 )
+from tests.rollouts.captures import capture
 
 slow = pytest.mark.slow
 SIZE = (8, 32, 16)
@@ -122,3 +125,19 @@ def test_one_tie_that_a_loop_repeats_is_no_evidence():
     routes[:199, 5] = (routes[:199, 5] + 1) % 4
     tied = changed([looping], routed_experts=routes, logprobs=scores.logprobs[0])
     assert "routes_span" not in causes(doctor(model, rollouts(model, size=(2, 8, 16)) + tied))
+
+
+def test_real_routes_of_slightly_older_weights_are_located_among_rounding():
+    """Granite before and after a weight push: the stale rows miss 4% of their experts, and rounding 0.6%."""
+    (fresh,), (older,) = (
+        replay.decode(response, request=request)
+        for request, response in map(capture, ("weights/1_before", "weights/4_reloaded_cache_reset"))
+    )
+    routes, own = fresh.routed_experts.clone(), fresh.routed_experts.clone()
+    routes[32:64] = older.routed_experts[32:64]
+    own[..., 0][torch.rand(own.shape[:2], generator=torch.Generator().manual_seed(0)) < 0.045] = 32
+    everywhere = torch.ones(own.shape[:2], dtype=torch.bool)
+    assert find_wrong_routes({0: compare_routes(fresh, own, everywhere)}) == []
+    (span,) = find_wrong_routes({0: compare_routes(replace(fresh, routed_experts=routes), own, everywhere)})
+    assert (span.start, span.end) == pytest.approx((32, 64), abs=4)
+    assert span.is_proven and span.is_local and not span.is_unrelated
