@@ -3,6 +3,7 @@
 import copy
 import importlib.util
 import json
+import re
 from contextlib import nullcontext
 from dataclasses import replace
 
@@ -120,8 +121,11 @@ def test_the_json_of_format_1_keeps_its_keys_and_their_meaning():
     model = tiny_model()
     experiences = rollouts(model, TOP_8, masks=True, size=(4, 8, 12))
     spoilt = changed(experiences, sampling=Sampling(1.0, top_k=8), routed_experts=lambda each: each[:, [0, 2, 1]])
-    stored, now = json.loads((DATA / "doctor_v1.json").read_text()), doctor(model, spoilt).to_dict()
-    (before, shape), (after, current_shape) = tree_flatten(stored), tree_flatten(json.loads(json.dumps(now)))
+    texts = (DATA / "doctor_v1.json").read_text(), json.dumps(doctor(model, spoilt).to_dict())
+    # One sentence quotes what fp32 rounding leaves, which differs between machines.
+    (before, shape), (after, current_shape) = (
+        tree_flatten(json.loads(re.sub(r" to [\d.]+e-0[6-9]", " to 0", text))) for text in texts
+    )
     assert current_shape == shape
     assert after == [pytest.approx(each, rel=1e-3, abs=1e-5) if type(each) is float else each for each in before]
 

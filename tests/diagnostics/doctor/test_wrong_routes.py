@@ -110,7 +110,7 @@ def test_too_few_wrong_routes_to_locate_are_named_by_the_logprobs():
 def test_evidence_that_falls_short_is_reported_as_undecided():
     model, honest = sampled((8, 2, 0.0))
     # The last layer's routes in the prompt move no logprob.
-    diagnosis = doctor(model, with_foreign_routes(honest, [0], 5, slice(4, 12)))
+    diagnosis = doctor(model, with_foreign_routes(honest, [0], 5, slice(4, 10)))
     assert (diagnosis.verdict, "of sample 0 in layer 5" in diagnosis.undecided[0]) == ("too_few_tokens", True)
 
 
