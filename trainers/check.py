@@ -133,7 +133,8 @@ class AgreementCheck:
     def _route_symptom(self, spans: Sequence[Span]) -> str | None:
         """Unrelated routes stop the run. Stale ones, which the sampler did take at some time, give a warning."""
         if wrong := list(filter(self._is_wrong, spans)):
-            return f"some recorded routes are wrong. {describe_spans(wrong)} replay.routes=false trains without them"
+            switch = "replay" if self._config.data.rollouts else "sampler"
+            return f"some recorded routes are wrong. {describe_spans(wrong)} {switch}.routes=false trains without them"
         if stale := [span for span in spans if span.is_local]:
             warn_once(f"{describe_spans(stale)} Check that the engine clears its prefix cache for new weights.")
         return None

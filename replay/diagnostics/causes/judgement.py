@@ -72,13 +72,7 @@ class _Remainder:
         self._samples, self._repair, self._residuals, self._rounding = samples, repair, residuals, rounding
         self._proven = [span for span in repair.spans if span.is_proven]
         self._suspects = sorted({span.sample for span in self._proven})
-        # Logprobs that fit only without the recorded routes clear the weights, however few routes are wrong.
-        self._misled = [
-            sample
-            for sample in samples
-            if (ratio := unforced.excess([sample]).ratio) <= TOLERANCE
-            and residuals.excess([sample]).ratio > max(TOLERANCE, 2 * ratio)
-        ]
+        self._misled = _misled_by_routes(list(samples), residuals, unforced)
         self._spans = [span for span in self._proven if self._blames_routes(span)]
         # A stale cache also leaves stale keys and values, so a span in all layers says nothing about the weights.
         self._witnesses = sorted(set(samples) - {*self._misled, *(s.sample for s in self._spans if not s.layers)})
@@ -157,6 +151,20 @@ class _Remainder:
             "weights.",
             {"times_rounding": logprobs.ratio, "samples": origins(chosen, self._samples)},
         )
+
+
+def _misled_by_routes(samples: list[int], forced: Residuals, unforced: Residuals) -> list[int]:
+    """The samples whose logprobs fit only without the recorded routes. That clears the weights.
+
+    Among many short samples some do so by luck, so one counts only if it is decisive alone or all together agree.
+    """
+
+    def fit_only_unforced(chosen: list[int]) -> bool:
+        ratio = unforced.excess(chosen).ratio
+        return ratio <= TOLERANCE and forced.excess(chosen).ratio > max(TOLERANCE, 2 * ratio)
+
+    candidates, is_general = [sample for sample in samples if fit_only_unforced([sample])], fit_only_unforced(samples)
+    return [sample for sample in candidates if is_general or forced.excess([sample]).is_above(TOLERANCE)]
 
 
 def _findings_from_draws(table: Table, samples: Mapping[int, Experience]) -> Iterator[Finding]:
