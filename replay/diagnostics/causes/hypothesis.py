@@ -8,11 +8,14 @@ from torch import Tensor
 
 from replay.diagnostics.causes.table import KINDS, Table
 from replay.diagnostics.routes import DECISIVE
+from replay.sampling import penalised
 
 # Beyond 1 - CERTAIN a probability no longer tells hypotheses apart, and reported values run out of digits.
 CERTAIN = 1e-3
 TEMPERATURES = ("temperature", "temperature_factor", "logprob_divisor")
 FILTERS = ("top_k", "top_p", "min_p")
+# Each with the value that turns it off.
+PENALTIES = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
 _COLDER = (0.85, 0.75, 0.65, 0.55, 0.45, 0.3, 0.15)
 _PLAUSIBLE_DEVIATIONS = 4.0
 
@@ -124,19 +127,15 @@ def _tempered_logits(table: Table, hypothesis: Hypothesis) -> Tensor:
 
 
 def _penalised_logits(table: Table, hypothesis: Hypothesis, applies: Tensor) -> Tensor:
+    bias = table.bias * applies[:, None]
+    settings = {name: _setting(table, hypothesis, name, applies, neutral) for name, neutral in PENALTIES.items()}
+    if all(value is None for value in settings.values()):
+        return table.logits + bias
+    values: dict[str, Any] = {
+        name.removesuffix("_penalty"): PENALTIES[name] if value is None else value for name, value in settings.items()
+    }
     sglang = _follows_sglang(table, hypothesis)[:, None]
-    bias, additive = table.bias * applies[:, None], torch.zeros(())
-    if (presence := _setting(table, hypothesis, "presence_penalty", applies, 0.0)) is not None:
-        additive = additive - presence * table.generated.clamp(max=1)
-    if (frequency := _setting(table, hypothesis, "frequency_penalty", applies, 0.0)) is not None:
-        additive = additive - frequency * table.generated
-    if (repetition := _setting(table, hypothesis, "repetition_penalty", applies, 1.0)) is None:
-        return table.logits + bias + additive
-    # The engines put the bias and the additive penalties on opposite sides of the repetition penalty.
-    logits = table.logits + torch.where(sglang, additive, bias)
-    is_repeated = (table.generated > 0) | (table.in_prompt & ~sglang)
-    logits = torch.where(is_repeated, torch.where(logits > 0, logits / repetition, logits * repetition), logits)
-    return logits + torch.where(sglang, bias, additive)
+    return penalised(table.logits, table.generated, table.in_prompt, bias=bias, from_sglang=sglang, **values)
 
 
 def _kept(table: Table, hypothesis: Hypothesis, logits: Tensor) -> Tensor:
@@ -163,7 +162,7 @@ def _kept(table: Table, hypothesis: Hypothesis, logits: Tensor) -> Tensor:
 def _truncated(
     ranked: Tensor, counts: Tensor, top_k: Tensor | None, top_p: Tensor | None, min_p: Tensor | None, sglang: Tensor
 ) -> Tensor:
-    """vLLM measures top-p on what the other filters left, and SGLang on the whole distribution."""
+    """`replay.sampling.lowest_kept` for columns that stand for `counts` tokens, and can be kept in part."""
     odds, kept = (ranked - ranked[:, :1]).clamp(min=-60).exp(), counts
     if min_p is not None:
         kept = kept * (odds >= min_p)

@@ -6,6 +6,7 @@ from typing import Any
 
 from replay.diagnostics.causes.hypothesis import (
     FILTERS,
+    PENALTIES,
     TEMPERATURES,
     Hypothesis,
     Narrowing,
@@ -19,7 +20,6 @@ from replay.diagnostics.text import count, some, where
 from replay.rollouts import Experience
 from replay.rollouts.advice import how_to_get
 
-_PENALTIES = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
 # In nats. Raw logprobs are vLLM's default, so it takes a clear preference to say otherwise, or a slight one if
 # someone has labelled them as something else.
 _CLEAR_PREFERENCE, _SLIGHT_PREFERENCE = 3.0, 1.0
@@ -75,7 +75,7 @@ def logprob_findings(case: Case) -> Iterator[Finding]:
         yield _raw_logprobs(case)
     if "shift" in fitted:
         yield _shifted(case)
-    for names, describe in ((TEMPERATURES, _temperature), (FILTERS, _truncation), (tuple(_PENALTIES), _penalty)):
+    for names, describe in ((TEMPERATURES, _temperature), (FILTERS, _truncation), (tuple(PENALTIES), _penalty)):
         if values := {name: fitted[name] for name in names if name in fitted}:
             yield describe(case, values, case.effect(*values, *shorthand))
 
@@ -107,7 +107,7 @@ def _settings_were_ignored(case: Case) -> bool:
 def _ignored_settings(case: Case) -> dict[str, float]:
     if case.hypothesis.kind != "raw":
         return {}
-    neutral = {"temperature": 1.0} | ({} if case.engine == "sglang" else _PENALTIES)
+    neutral = {"temperature": 1.0} | ({} if case.engine == "sglang" else PENALTIES)
     return {name: value for name, value in neutral.items() if (case.table.declared(name) != value).any()}
 
 
