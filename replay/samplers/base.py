@@ -1,17 +1,15 @@
-"""The samplers' interface, and what all of them do alike.
-
-It imports torch only when a sampler is used, so that reading a config or `--help` does not wait for it.
-"""
+"""The samplers' interface and common part. It imports torch late, so that `--help` does not wait for it."""
 
 from __future__ import annotations
 
 import hashlib
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import Counter
 from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from replay.errors import ReplayError, warn_once
 from replay.samplers.config import SamplerConfig
@@ -58,7 +56,7 @@ def derive_seed(*parts: int | str) -> int:
     return int.from_bytes(digest) >> 1  # the engines take signed 64-bit seeds
 
 
-class Sampler(ABC):
+class Sampler(AbstractContextManager["Sampler"]):
     """Draws completions from the weights that were last pushed to it. Use it from one thread at a time."""
 
     version: int | None = None
@@ -78,11 +76,8 @@ class Sampler(ABC):
     def take_metrics(self) -> Metrics:
         """Return this rank's counts since the last call, always under the same keys."""
 
-    def close(self) -> None:  # noqa: B027 (a sampler that holds nothing need not override this)
+    def close(self) -> None:
         """Release connections and files. Any thread may call this: it ends a `generate`, or a wait for a server."""
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
@@ -104,19 +99,17 @@ def build_sampler(
         return EmbeddedSampler(config, policy, stop_token_ids)
     if output_dir is None:
         raise ReplayError(f"A {config.kind} sampler sends weights through the disk. Pass output_dir.")
-    from replay.samplers.sglang import SglangSampler
-    from replay.samplers.vllm import VllmSampler
+    from replay.samplers.server import SglangSampler, VllmSampler
 
     kind = VllmSampler if config.kind == "vllm" else SglangSampler
     return kind(config, policy, stop_token_ids, Path(output_dir))
 
 
-class Lost(Exception):
-    """One sample could not be drawn, and the run can do without it."""
+class Lost(NamedTuple):
+    """Stands for a sample that could not be drawn. The run can do without it."""
 
-
-class _TooLong(Lost):
-    """The prompt fills the context. Any number of these says nothing about the engine's health."""
+    reason: str
+    is_fault: bool = True
 
 
 class EngineSampler(Sampler):
@@ -155,7 +148,7 @@ class EngineSampler(Sampler):
                 )
         room = request.max_new_tokens if self.context_length is None else self.context_length - len(prompt)
         if room < 1:
-            return _TooLong(f"its prompt fills the context of {self.context_length} tokens")
+            return Lost(f"its prompt fills the context of {self.context_length} tokens", is_fault=False)
         sampling = request.sampling
         if sampling.greedy:
             # The same draw, but its logprob is the true 0, and servers that return supports accept it.
@@ -168,8 +161,8 @@ class EngineSampler(Sampler):
             self._losses_in_a_row = 0
             return result
         self._counts["failed_samples"] += 1
-        self._losses_in_a_row += not isinstance(result, _TooLong)
+        self._losses_in_a_row += result.is_fault
         if self._losses_in_a_row >= _MOST_LOSSES_IN_A_ROW:
-            raise ReplayError(f"The sampler lost {self._losses_in_a_row} samples in a row, the last because {result}.")
-        warn_once(f"A sample was dropped because {result}. sampler/failed_samples counts such samples.")
+            raise ReplayError(f"Lost {self._losses_in_a_row} samples in a row, the last because {result.reason}.")
+        warn_once(f"A sample was dropped because {result.reason}. sampler/failed_samples counts such samples.")
         return None

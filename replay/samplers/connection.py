@@ -2,10 +2,11 @@
 
 import asyncio
 import os
-from collections.abc import Awaitable, Callable, Coroutine
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import CancelledError
 from threading import Lock, Thread
-from typing import Any, TypeVar
+from typing import Any
 
 import httpx
 import orjson
@@ -14,33 +15,30 @@ from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_attempt,
 from replay.errors import ReplayError
 from replay.samplers.config import ServerConfig
 
-Result = TypeVar("Result")
-
 FIRST_DELAY = 1.0
 LONGEST_DELAY = 30.0
+_JSON = {"Content-Type": "application/json"}
 
 
 class Transient(Exception):
     """A failure that another attempt may not meet."""
 
 
-class Refused(ReplayError):
-    """The server understood the request and will not carry it out."""
-
-    def __init__(self, message: str, status: int) -> None:
-        super().__init__(message)
-        self.status = status
-
-
 class Connection:
-    """Runs requests on an event loop of its own, so any thread, a notebook's too, can wait for them or cancel them."""
+    """Runs requests on an event loop of its own, so any thread, a notebook's too, can wait for them or cancel them.
 
-    def __init__(self, config: ServerConfig, engine: str, default_url: str, on_retry: Callable[[], None]) -> None:
+    `gates` names the server's setting that each optional path needs. Retries are added to `counts`.
+    """
+
+    def __init__(
+        self, config: ServerConfig, engine: str, default_url: str, gates: Mapping[str, str], counts: Counter[str]
+    ) -> None:
         url = (config.url or default_url).rstrip("/").removesuffix("/v1")
         self.name = f"{engine} at {url}"
-        self._config = config
-        self._on_retry = on_retry
-        self._key = _read_key(config.api_key_env)
+        self._config, self._gates, self._counts = config, gates, counts
+        self._key = os.environ.get(config.api_key_env, "").strip()
+        if not (self._key.isascii() and self._key.isprintable()):  # the HTTP library would quote it in its own error
+            raise ReplayError(f"The API key in ${config.api_key_env} has characters that no HTTP header can carry.")
         self._slots = asyncio.Semaphore(config.concurrency)
         try:
             self._client = httpx.AsyncClient(
@@ -53,66 +51,65 @@ class Connection:
             )
         except httpx.InvalidURL as error:
             raise ReplayError(f"sampler.server.url is not a usable address: {error}") from None
-        self._loop = asyncio.new_event_loop()
-        self._thread = Thread(target=self._loop.run_forever, name="sampler-http", daemon=True)
+        self._loop, self._closing, self._lock = asyncio.new_event_loop(), asyncio.Event(), Lock()
+        self._thread = Thread(target=self._serve, name="sampler-http", daemon=True)
         self._thread.start()
-        self._closed, self._lock = False, Lock()
 
-    def run(self, work: Coroutine[Any, Any, Result]) -> Result:
-        """Wait for `work`. An exception from a signal handler cancels it and passes through."""
-        with self._lock:  # work that reached the loop after another thread's `close` would never end
-            if self._closed:
-                work.close()
+    def _serve(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:  # it cancels the tasks that are left
+            runner.run(self._closing.wait())
+
+    def run(self, work: Callable[..., Any], calls: Iterable[tuple[Any, ...]]) -> list[Any]:
+        """Await `work(*args)` for all `calls` at once. A failure, or a signal handler's exception, cancels the rest."""
+        with self._lock:  # work that reached the loop during another thread's `close` would never end
+            if self._closing.is_set():
                 raise ReplayError("The sampler was closed.")
-            future = asyncio.run_coroutine_threadsafe(work, self._loop)
+            futures = [asyncio.run_coroutine_threadsafe(work(*args), self._loop) for args in calls]
         try:
-            return future.result()
+            return [future.result() for future in futures]
         except CancelledError:
             raise ReplayError("The sampler was closed.") from None
         finally:
-            future.cancel()
+            for future in futures:
+                future.cancel()
 
     def call(self, path: str, body: dict[str, Any] | None = None, *, expect_json: bool = True) -> Any:
         """GET, or POST if there is a body, with retries. Fails unless the reply reports success."""
         try:
-            reply = self.run(self.with_retries(self.send, path, body, expect_json=expect_json))
+            (reply,) = self.run(self.with_retries, [(self.send, path, body, expect_json)])
         except Transient as error:
             raise self.gave_up(error) from None
         if isinstance(reply, dict) and (reply.get("success") is False or reply.get("error")):
             raise ReplayError(f"{self.name} reported that {path} failed: {self.quote(orjson.dumps(reply).decode())}")
         return reply
 
-    async def with_retries(self, attempt: Callable[..., Awaitable[Result]], *args: Any, **kwargs: Any) -> Result:
+    async def with_retries(self, attempt: Callable[..., Any], *args: Any) -> Any:
         """Run `attempt` until it raises no `Transient`, or the retries are spent."""
         retrying = AsyncRetrying(
             retry=retry_if_exception_type(Transient),
             stop=stop_after_attempt(self._config.retries + 1),
             wait=wait_exponential(multiplier=FIRST_DELAY, max=LONGEST_DELAY),
-            before_sleep=lambda _: self._on_retry(),
+            before_sleep=lambda _: self._counts.update(retries=1),
             reraise=True,
         )
         # The slot is held through the pauses, so an overloaded server gets fewer requests and not others.
         async with self._slots:
-            return await retrying(attempt, *args, **kwargs)
+            return await retrying(attempt, *args)
 
-    async def send(self, path: str, body: dict[str, Any] | None = None, *, expect_json: bool = True) -> Any:
-        """Make one attempt. Raises `Transient` or `Refused`."""
+    async def send(self, path: str, body: dict[str, Any] | None = None, expect_json: bool = True) -> Any:
+        """Make one attempt. Raises `Transient` if another may succeed."""
+        method, content = ("GET", None) if body is None else ("POST", orjson.dumps(body))
         try:
             async with asyncio.timeout(self._config.timeout):
-                if body is None:
-                    response = await self._client.get(path)
-                else:
-                    headers = {"Content-Type": "application/json"}
-                    response = await self._client.post(path, content=orjson.dumps(body), headers=headers)
+                response = await self._client.request(method, path, content=content, headers=_JSON)
         except TimeoutError:
             raise Transient(f"{path} gave no reply in {self._config.timeout:g} s (sampler.server.timeout)") from None
         except httpx.RequestError as error:
             raise Transient(f"the connection for {path} failed ({type(error).__name__})") from None
-        self._check_status(path, response)
-        if not expect_json or not response.content:
-            return None
+        if not response.is_success:
+            raise self._failure(path, response)
         try:
-            return orjson.loads(response.content)
+            return orjson.loads(response.content) if expect_json and response.content else None
         except orjson.JSONDecodeError:
             raise Transient(f"the reply to {path} was not JSON") from None
 
@@ -129,34 +126,16 @@ class Connection:
     def close(self) -> None:
         """Cancel what is in flight. The engines stop generating for a client that has gone."""
         with self._lock:
-            if self._closed:
-                return
-            self._closed = True
-        asyncio.run_coroutine_threadsafe(self._cancel_all(), self._loop).result()
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
-        self._loop.close()
+            if not self._closing.is_set():
+                self._loop.call_soon_threadsafe(self._closing.set)
+            self._thread.join()
 
-    async def _cancel_all(self) -> None:
-        tasks = asyncio.all_tasks() - {asyncio.current_task()}
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-        await self._client.aclose()
-
-    def _check_status(self, path: str, response: httpx.Response) -> None:
+    def _failure(self, path: str, response: httpx.Response) -> Exception:
         status = response.status_code
-        if response.is_success:
-            return
         answer = f"{path} answered {status}: {self.quote(response.text)}"
         if status >= 500 or status in (408, 429):
-            raise Transient(answer)
+            return Transient(answer)
+        if status in (403, 404) and path in self._gates:
+            return ReplayError(f"{self.name} does not serve {path}. Start it with {self._gates[path]}.")
         advice = f" Put the server's API key in ${self._config.api_key_env}." if status == 401 else ""
-        raise Refused(f"{self.name}: {answer}.{advice}", status)
-
-
-def _read_key(variable: str) -> str:
-    key = os.environ.get(variable, "").strip()
-    if not (key.isascii() and key.isprintable()):  # the HTTP library would quote it in its own error
-        raise ReplayError(f"The API key in ${variable} holds characters that cannot be sent in an HTTP header.")
-    return key
+        return ReplayError(f"{self.name}: {answer}.{advice}")

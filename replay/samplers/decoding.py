@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
+from replay.errors import warn_once
 from replay.routing import RoutingRun
 from replay.transfer import to_device
 
@@ -21,6 +22,8 @@ from replay.transfer import to_device
 _EAGER_STEPS, _GRAPHED_STEPS, _FEWEST_GRAPHED_STEPS = 32, 128, 16
 # Without a graph, the rows of finished sequences are dropped once they are this share of the batch.
 _IDLE_SHARE = 1 / 8
+# cuBLAS keeps a workspace for each stream that it meets, so all captures on a device use the same one.
+_capture_stream = cache(torch.cuda.Stream)
 
 Step = Callable[[], tuple[Tensor, Tensor | None]]
 
@@ -59,21 +62,27 @@ class CachedBatch:
         self._has_slots = "position_ids" in self._accepted and model.is_backend_compatible() and _is_plain(self._cache)
         self._graphs = graphs and self._has_slots and may_capture(self._device)
         self._graph: Step | None = None
+        self.capture_failed = False
         self._slot, self._last_slot = padded.shape[1], padded.shape[1] + steps
         self._inputs = padded.new_empty(3, 0)  # each row's token, position and slot, where a graph can find them
 
     def feed(self, sequences: Sequence[int], tokens: np.ndarray) -> Tensor | None:
         """Go on with these sequences only, append a token to each, and return the tokens' routes `[B, L, K]`."""
         self._rows, self._lengths = self._rows[sequences], self._lengths[sequences]
-        if self._needs_refit():
+        held = self._inputs.shape[1]
+        is_sparse = not self._graphs and len(self._rows) <= held * (1 - _IDLE_SHARE)
+        is_full = self._slot == self._attention_mask.shape[1]
+        if (is_full or is_sparse) if self._has_slots else len(self._rows) != held:
             self._refit()
         inputs = np.zeros(self._inputs.shape, np.int64)
         inputs[0, self._rows], inputs[1, self._rows], inputs[2] = tokens, self._lengths, self._slot
         self._inputs.copy_(to_device(inputs, self._device))
         if self._graphs and self._graph is None:
-            if self._last_slot - self._slot >= _FEWEST_GRAPHED_STEPS:
+            try:
                 self._graph = captured(self._step, self._device)
-            self._graphs = self._graph is not None
+            except Exception as error:  # a fault that has nothing to do with graphs comes again below
+                self._graphs, self.capture_failed = False, True
+                warn_once(f"Decoding without CUDA graphs, as sampler.embedded.cuda_graphs=false would: {error}")
         logits, routes = (self._graph or self._step)()
         self._slot += 1
         self._lengths += 1
@@ -81,13 +90,6 @@ class CachedBatch:
         rows = to_device(self._rows, self._device)
         self.logits = logits[rows]
         return None if routes is None else routes[rows, 0]
-
-    def _needs_refit(self) -> bool:
-        held = self._inputs.shape[1]
-        if not self._has_slots:
-            return len(self._rows) != held
-        is_full = self._slot == self._attention_mask.shape[1]
-        return is_full or (not self._graphs and len(self._rows) <= held * (1 - _IDLE_SHARE))
 
     def _refit(self) -> None:
         """Copy the cache, to give each sequence one row of its own and, where the cache has slots, free ones."""
@@ -99,6 +101,7 @@ class CachedBatch:
             if hasattr(self._cache, "linear_cache"):  # MiniMax keeps recurrent states that its reorder_cache forgets
                 self._cache.linear_cache = [state[rows] if len(state) else state for state in self._cache.linear_cache]
             return
+        self._graphs &= self._last_slot - self._slot >= _FEWEST_GRAPHED_STEPS
         width = min(self._slot + (_GRAPHED_STEPS if self._graphs else _EAGER_STEPS), self._last_slot)
         width += -width % 16  # CUDA's attention would otherwise pad the attention mask in every layer
         self._attention_mask = F.pad(self._attention_mask, (0, width - self._attention_mask.shape[1]))
@@ -122,6 +125,14 @@ class CachedBatch:
         output = self._model(input_ids=input_ids, attention_mask=self._attention_mask, use_cache=True, **options)
         self._cache = getattr(output, self._cache_name)
         return output.logits[:, -1], None if self._routing is None else self._routing.routes
+
+
+def can_pad(model: Any) -> bool:
+    """Whether left padding leaves the model's logits as they are: it must be told each position, or be recurrent."""
+    accepted = inspect.signature(model.forward).parameters
+    is_recurrent = set(getattr(model.config, "layer_types", None) or ["attention"]) <= {"linear_attention", "mamba"}
+    sees_padding = "attention_mask" in accepted and ("position_ids" in accepted or is_recurrent)
+    return sees_padding and model.config.model_type != "minimax"  # its cached steps go wrong even so
 
 
 def _is_plain(kv: Any) -> bool:
@@ -155,34 +166,29 @@ def may_capture(device: torch.device) -> bool:
     return device.type == "cuda" and threading.current_thread() is threading.main_thread()
 
 
-def captured(step: Step, device: torch.device) -> Step | None:
-    """Capture `step` as a CUDA graph, which one call launches whole. `None` if the step waits for the device.
-
-    It runs once before the capture, so running it again must change nothing.
-    """
-    stream, mode = _capture_stream(device), torch.cuda.get_sync_debug_mode()
+def captured(step: Step, device: torch.device) -> Step:
+    """Capture `step` as a CUDA graph, which one call launches whole. It runs once first, so it must be repeatable."""
+    stream, mode, graph = _capture_stream(device), torch.cuda.get_sync_debug_mode(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream(device))
     try:
-        with torch.cuda.stream(stream), warnings.catch_warnings(action="ignore"):
-            torch.cuda.set_sync_debug_mode("error")
+        with torch.cuda.stream(stream), warnings.catch_warnings(record=True, action="always") as seen:
+            torch.cuda.set_sync_debug_mode("warn")  # "error" would raise in other threads too
             step()
-    except RuntimeError:  # any other fault comes again when the step runs without a graph
-        return None
     finally:
         torch.cuda.set_sync_debug_mode(mode)
         torch.cuda.current_stream(device).wait_stream(stream)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.device(device), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-        outputs = step()
+    if any("called a synchronizing" in str(each.message) for each in seen):
+        raise RuntimeError("the model's step, or another thread, waits for the device.")
+    try:  # the outer block restores the stream, which torch does not after a capture that breaks
+        with torch.cuda.stream(stream), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            outputs = step()
+    except Exception:  # some versions also leave the generator in capture mode, where it refuses to draw
+        generator = torch.cuda.default_generators[stream.device_index]
+        generator.graphsafe_set_state(generator.clone_state())
+        raise
 
     def replay() -> tuple[Tensor, Tensor | None]:
         graph.replay()
         return outputs
 
     return replay
-
-
-@cache
-def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """cuBLAS keeps a workspace for each stream that it meets, so all captures use the same one."""
-    return torch.cuda.Stream(device)

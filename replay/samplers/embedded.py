@@ -17,13 +17,10 @@ from replay.rollouts import Experience, Sampling, Support, WeightSpan
 from replay.routing import RoutingRun, find_routers, record_routes
 from replay.samplers.base import EngineSampler, Lost, Request
 from replay.samplers.config import SamplerConfig
-from replay.samplers.decoding import CachedBatch
+from replay.samplers.decoding import CachedBatch, can_pad
 from replay.samplers.draw import Penalties, draw
 from replay.samplers.weights import Replica, stock_model
 from replay.transfer import to_device
-
-# Their cached steps go wrong after left padding, so only prompts of one length share a batch.
-_CANNOT_PAD = ("minimax",)
 
 
 class _Completion:
@@ -34,25 +31,21 @@ class _Completion:
         self.tokens = list(request.prompt)
         self.logprobs: list[float] = []
         self.member_counts: list[int] = []
-        self.member_ids: list[Tensor] = []
-        self.member_logprobs: list[Tensor] = []
+        self.members: list[tuple[Tensor, ...]] = []  # ids and logprobs, from each batch that it was in
         self.routes: Tensor | None = None
         self.random = np.random.default_rng(request.seed)
         self.ended = False
 
 
 class EmbeddedSampler(EngineSampler):
-    """Decodes with transformers on a copy of the policy.
-
-    It differs from the trainer as an engine would: through its precision, its cached one-token steps and its lag.
-    """
+    """Decodes with transformers on a copy of the policy."""
 
     def __init__(self, config: SamplerConfig, policy: nn.Module, stop_token_ids: Collection[int]) -> None:
         super().__init__(config, stock_model(policy).config, stop_token_ids)
         self._replica = Replica(policy, config.embedded.precision)
         self.context_length = getattr(self._model_config.get_text_config(), "max_position_embeddings", None)
         self._records_routes = config.routes and bool(find_routers(self._replica.model))
-        self._closed = Event()
+        self._graphs, self._closed = config.embedded.cuda_graphs, Event()
         avoid_cudnn_attention()
 
     def push(self, policy: nn.Module, version: int) -> None:
@@ -65,7 +58,6 @@ class EmbeddedSampler(EngineSampler):
 
     def _draw(self, requests: Sequence[Request]) -> list[Experience | Lost]:
         replica, completions = self._replica, [_Completion(request) for request in requests]
-        can_pad = self._model_config.model_type not in _CANNOT_PAD
         with (
             torch.no_grad(),
             torch.autocast(replica.device.type, enabled=False),
@@ -76,7 +68,7 @@ class EmbeddedSampler(EngineSampler):
             # They go on among the long ones, with their keys computed again.
             for longest in (*_rope_switches(self._model_config.get_text_config()), math.inf):
                 fitting = [each for each in completions if not each.ended and len(each.tokens) <= longest]
-                for batch in _batches(fitting, self._config.embedded.batch_size, pad=can_pad):
+                for batch in _batches(fitting, self._config.embedded.batch_size, pad=can_pad(replica.model)):
                     self._extend(batch, routing, longest)
         return [self._experience(completion) for completion in completions]
 
@@ -84,12 +76,10 @@ class EmbeddedSampler(EngineSampler):
         """Draw until each completion has ended or holds more than `longest` tokens."""
         config, sampling, device = self._config, completions[0].request.sampling, self._replica.device
         steps = max(each.request.max_new_tokens - len(each.logprobs) for each in completions) - 1
-        prompts = [each.tokens for each in completions]
-        batch = CachedBatch(self._replica.model, prompts, routing, steps, config.embedded.cuda_graphs)
+        batch = CachedBatch(self._replica.model, [each.tokens for each in completions], routing, steps, self._graphs)
         penalties = _penalties(completions, batch.logits) if sampling.reweights else None
         rows = np.arange(len(completions))
-        # These stay on the device until the batch ends.
-        member_ids, member_logprobs, routes = [], [], []
+        members, routes = [], []  # they stay on the device until the batch ends
 
         while not self._closed.is_set():
             running = [completions[row] for row in rows.tolist()]
@@ -98,9 +88,7 @@ class EmbeddedSampler(EngineSampler):
             drawn = draw(logits, sampling, uniforms, support=config.support, top_logprobs=config.top_logprobs)
             if penalties:
                 penalties.observe(to_device(drawn.tokens, device), to_device(rows, device))
-            owners = rows.repeat(drawn.member_counts.numpy())
-            member_ids.append((owners, drawn.member_ids))
-            member_logprobs.append((owners, drawn.member_logprobs))
+            members.append((rows.repeat(drawn.member_counts.numpy()), drawn.member_ids, drawn.member_logprobs))
             for each, token, logprob, count in zip(running, *(field.tolist() for field in drawn[:3]), strict=True):
                 each.tokens.append(token)
                 each.logprobs.append(logprob)
@@ -116,12 +104,12 @@ class EmbeddedSampler(EngineSampler):
         else:
             raise ReplayError("The sampler was closed.")
 
-        ids, logprobs, fed = (_by_row(field, len(completions)) for field in (member_ids, member_logprobs, routes))
+        self._graphs &= not batch.capture_failed
+        drawn_members, fed = _by_row(members, len(completions)), _by_row(routes, len(completions))
         for row, each in enumerate(completions):
-            each.member_ids.append(ids[row])
-            each.member_logprobs.append(logprobs[row])
+            each.members.append(drawn_members[row])
             if batch.prompt_routes is not None:
-                each.routes = torch.cat([batch.prompt_routes[row], *fed[row : row + 1]])
+                each.routes = torch.cat([batch.prompt_routes[row], *fed[row]])
 
     def _experience(self, completion: _Completion) -> Experience | Lost:
         request, support = completion.request, None
@@ -130,7 +118,7 @@ class EmbeddedSampler(EngineSampler):
         if completion.routes is not None:
             completion.routes[: request.routes_from] = -1
         if any(completion.member_counts):
-            ids, logprobs = torch.cat(completion.member_ids), torch.cat(completion.member_logprobs)
+            ids, logprobs = map(torch.cat, zip(*completion.members, strict=True))
             support = Support(ids, completion.member_counts, logprobs, replayed=request.sampling.truncates)
         return Experience(
             tokens=torch.tensor(completion.tokens),
@@ -164,16 +152,17 @@ def _batches(completions: Sequence[_Completion], size: int, *, pad: bool) -> Ite
 def _penalties(completions: Sequence[_Completion], logits: Tensor) -> Penalties:
     """Start the penalties' history, which includes what was drawn before a pause."""
     penalties = Penalties(completions[0].request.sampling, [each.request.prompt for each in completions], logits)
-    drawn = [(token, row) for row, each in enumerate(completions) for token in each.tokens[len(each.request.prompt) :]]
-    if drawn:
-        penalties.observe(*torch.tensor(drawn, device=logits.device).T)
+    for row, each in enumerate(completions):
+        if drawn := each.tokens[len(each.request.prompt) :]:
+            penalties.observe(*torch.tensor([drawn, [row] * len(drawn)], device=logits.device))
     return penalties
 
 
-def _by_row(steps: Sequence[tuple[np.ndarray, Tensor]], rows: int) -> Sequence[Tensor]:
-    """Regroup each step's values, given with the row that owns each, into one host tensor per row."""
+def _by_row(steps: Sequence[tuple[Any, ...]], rows: int) -> list[tuple[Tensor, ...]]:
+    """Regroup each step's `(row of each value, *tensors of values)` into a tuple of host tensors for each row."""
     if not steps:
-        return ()
-    owners = torch.from_numpy(np.concatenate([owners for owners, _ in steps]))
-    values = torch.cat([values for _, values in steps]).cpu()
-    return values[owners.argsort(stable=True)].split(owners.bincount(minlength=rows).tolist())
+        return [()] * rows
+    owners_by_step, *fields = zip(*steps, strict=True)
+    owners = torch.from_numpy(np.concatenate(owners_by_step))
+    order, sizes = owners.argsort(stable=True), owners.bincount(minlength=rows).tolist()
+    return list(zip(*(torch.cat(field).cpu()[order].split(sizes) for field in fields), strict=True))

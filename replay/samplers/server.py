@@ -1,26 +1,27 @@
-"""What sampling from vLLM and from SGLang have in common."""
+"""Sampling from a vLLM or an SGLang server."""
 
-import asyncio
+import hashlib
+import math
+import shutil
 from abc import abstractmethod
-from collections.abc import Collection, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
+import torch
 from torch import nn
 
-from replay.distributed import on_main_rank
+from replay.distributed import on_main_rank, rank
 from replay.errors import ReplayError
-from replay.rollouts import Experience, Sampling, WeightSpan
+from replay.rollouts import Experience, Sampling, WeightSpan, decode
+from replay.rollouts.experience import LOGPROB_SENTINEL
 from replay.routing import find_routers
 from replay.samplers.base import EngineSampler, Lost, Request
 from replay.samplers.config import SamplerConfig
 from replay.samplers.connection import Connection, Transient
-from replay.samplers.weights import Staging, stock_model
-
-
-class Aborted(Transient):
-    """The engine answered 200, but cut the sample short."""
+from replay.samplers.weights import save_checkpoint, stock_model
 
 
 class ServerSampler(EngineSampler):
@@ -30,14 +31,21 @@ class ServerSampler(EngineSampler):
     default_url: ClassVar[str]
     generate_path: ClassVar[str]
     health_path: ClassVar[str]
+    finish_field: ClassVar[tuple[str | int, ...]]
+    gates: ClassVar[Mapping[str, str]] = {}
 
     def __init__(
         self, config: SamplerConfig, policy: nn.Module, stop_token_ids: Collection[int], output_dir: Path
     ) -> None:
         super().__init__(config, stock_model(policy).config, stop_token_ids)
         self._wants_routes = config.routes and bool(find_routers(policy))
-        self._staging = Staging(policy, config.server, output_dir)
-        self._server = Connection(config.server, self.engine, self.default_url, lambda: self._counts.update(retries=1))
+        self._leads, run = rank() == 0, output_dir.resolve()
+        self._weights_dir = run / "sampler_weights"
+        if (shared := config.server.weights_dir) is not None:
+            # Runs may share weights_dir. A resumed run finds its folder again and clears what a crash left there.
+            digest = hashlib.sha256(bytes(run)).hexdigest()[:12]
+            self._weights_dir = shared.expanduser().resolve() / f"{run.name}-{digest}"
+        self._server = Connection(config.server, self.engine, self.default_url, self.gates, self._counts)
         try:
             self._inspect_server()
         except BaseException:
@@ -53,10 +61,6 @@ class ServerSampler(EngineSampler):
         """Build the body to send. Raises if this server cannot sample and record as asked."""
 
     @abstractmethod
-    def _decode(self, request: Request, payload: dict[str, Any], reply: Any) -> Experience:
-        """Read the reply. Raises `Aborted` for a sample that was cut short."""
-
-    @abstractmethod
     def _load(self, folder: Path, label: str) -> None:
         """Pause, load, label, clear the prefix cache, resume.
 
@@ -65,27 +69,26 @@ class ServerSampler(EngineSampler):
 
     def push(self, policy: nn.Module, version: int) -> None:
         self.version = None
+        folder = self._weights_dir / f"version-{version}"
         # This also waits for every rank: pausing would abort the samples of one that is still drawing.
-        folder = self._staging.write(policy, version)
+        save_checkpoint(policy, folder, getattr(torch, self._config.server.weights_dtype))
         on_main_rank(lambda: self._load(folder, str(version)))
-        self._staging.keep_only(folder)
+        self._delete_weights(keep=folder)
         self.version = version
 
     def close(self) -> None:
         self._server.close()
-        self._staging.keep_only(None)
+        self._delete_weights()
+
+    def _delete_weights(self, keep: Path | None = None) -> None:
+        if self._leads:
+            for old in set(self._weights_dir.glob("version-*")) - {keep}:
+                shutil.rmtree(old, ignore_errors=True)
+            with suppress(OSError):  # it is not empty, or not there
+                self._weights_dir.rmdir()
 
     def _draw(self, requests: Sequence[Request]) -> list[Experience | Lost]:
-        payloads = [self._payload(request) for request in requests]
-        return self._server.run(self._draw_all(requests, payloads))
-
-    async def _draw_all(self, requests: Sequence[Request], payloads: list[dict[str, Any]]) -> list[Experience | Lost]:
-        tasks = [asyncio.create_task(self._draw_one(*pair)) for pair in zip(requests, payloads, strict=True)]
-        try:
-            return await asyncio.gather(*tasks)
-        finally:
-            for task in tasks:
-                task.cancel()
+        return self._server.run(self._draw_one, [(request, self._payload(request)) for request in requests])
 
     async def _draw_one(self, request: Request, payload: dict[str, Any]) -> Experience | Lost:
         try:
@@ -101,52 +104,43 @@ class ServerSampler(EngineSampler):
         reply = await self._server.send(self.generate_path, payload)
         if not isinstance(reply, dict) or reply.get("error"):
             raise Transient(f"{self.generate_path} answered {self._server.quote(str(reply))}")
-        try:
-            experience = self._decode(request, payload, reply)
-        except Aborted:
+        if self._field(reply, *self.finish_field) == "abort":
             self._counts["aborted_samples"] += 1
-            raise
+            raise Transient("the engine aborted the sample")
+        experience = self._decode(reply, request=payload, sampling=request.sampling)
         if experience.finish_reason not in ("stop", "length"):
             raise Transient(f"the sample ended with {self._server.quote(str(experience.finish_reason))}")
         if self._wants_routes and experience.routed_experts is None:
             raise self._lacks_routes()
-        return self._with_version(experience)
-
-    def _with_version(self, experience: Experience) -> Experience:
         label = str(self.version)
-        if not experience.weight_versions:
-            return replace(experience, weight_versions=(WeightSpan(label, 0, experience.completion_length),))
-        self._check_label(*(span.version for span in experience.weight_versions), expected=label)
+        for span in experience.weight_versions:
+            self._check_label(span.version, label)
+        return replace(experience, weight_versions=(WeightSpan(label, 0, experience.completion_length),))
+
+    def _decode(self, reply: Any, **known: Any) -> Experience:
+        (experience,) = decode(reply, config=self._model_config, **known)
         return experience
 
-    def _check_label(self, *found: Any, expected: str) -> None:
-        for label in found:
-            if label != expected:
-                raise ReplayError(
-                    f"{self._server.name} is on weights {self._server.quote(str(label))}, but version {expected} "
-                    "was pushed. It has restarted, another run is using it, or the URL leads to several servers."
-                )
+    def _check_label(self, found: Any, pushed: str) -> None:
+        if found != pushed:
+            raise ReplayError(
+                f"{self._server.name} is on weights {self._server.quote(str(found))}, but version {pushed} "
+                "was pushed. It has restarted, another run is using it, or the URL leads to several servers."
+            )
 
     def _wants_support(self, sampling: Sampling) -> bool:
-        if not (self._config.support and sampling.truncates):
-            return False
-        if sampling.top_k is None:
+        wanted = self._config.support and sampling.truncates
+        if wanted and sampling.top_k is None:
             raise ReplayError(
                 f"{self.engine} records the support only when top_k is set. Add a top_k that top_p and min_p rarely "
                 "reach, such as 512, or set sampler.support=false."
             )
-        return True
+        return wanted
 
     def _sampling_fields(self, sampling: Sampling) -> dict[str, Any]:
         """Spell out every setting: an engine may fill an omitted one from the checkpoint's generation config."""
-        return {
-            "temperature": sampling.temperature,
+        return asdict(sampling) | {
             "top_k": sampling.top_k or -1,
-            "top_p": sampling.top_p,
-            "min_p": sampling.min_p,
-            "repetition_penalty": sampling.repetition_penalty,
-            "presence_penalty": sampling.presence_penalty,
-            "frequency_penalty": sampling.frequency_penalty,
             "logit_bias": {str(token): bias for token, bias in dict(sampling.logit_bias).items()} or None,
             "stop_token_ids": self._stop_token_ids,
             "n": 1,
@@ -178,3 +172,128 @@ class ServerSampler(EngineSampler):
                 f"Check that sampler.server.url leads to a recent {self.engine} server."
             ) from None
         return reply
+
+
+class VllmSampler(ServerSampler):
+    engine = "vLLM"
+    default_url = "http://127.0.0.1:8000"
+    generate_path = "/inference/v1/generate"
+    health_path = "/health"
+    finish_field = ("choices", 0, "finish_reason")
+    gates: ClassVar = {"/is_paused": "VLLM_SERVER_DEV_MODE=1", generate_path: "--enable-scale-out"}
+
+    def _inspect_server(self) -> None:
+        self.context_length = self._field(self._server.call("/v1/models"), "data", 0, "max_model_len")
+        if self._field(self._server.call("/is_paused"), "is_paused"):
+            self._server.call("/resume", {})  # left so by a run that died during a push
+        # No endpoint reports the server's flags, but one token drawn with top_k = 1 shows all that matter.
+        count = max(self._config.top_logprobs, 5)
+        settings = {**self._sampling_fields(Sampling(top_k=1)), "max_tokens": 1, "logprobs": count}
+        try:
+            reply = self._server.call(self.generate_path, {"token_ids": [0, 0], "sampling_params": settings})
+        except ReplayError as error:
+            if "logprobs" in str(error):
+                raise ReplayError(f"{error} Start it with --max-logprobs {count}.") from None
+            raise
+        choice = self._field(reply, "choices", 0)
+        if self._wants_routes and not choice.get("routed_experts"):
+            raise self._lacks_routes()
+        self._returns_supports = choice.get("sampling_mask") is not None
+        candidates = self._field(choice, "logprobs", "content", 0, "top_logprobs")
+        self._logprobs_are_processed = self._returns_supports or self._are_processed(candidates)
+
+    def _are_processed(self, candidates: list[dict[str, Any]]) -> bool:
+        """Whether the logprobs are from after top-k: the best token and its ties then hold all the mass."""
+        values = list({entry["token_id"]: entry["logprob"] for entry in candidates}.values())
+        left = [value for value in values if value > LOGPROB_SENTINEL]
+        truncated = len(left) < len(values)
+        mass = sum(math.exp(min(value, 1.0)) for value in left)
+        if mass > 1.01 or (truncated and mass < 0.99):
+            raise ReplayError(f"{self._server.name} returns logits. Start it with --logprobs-mode processed_logprobs.")
+        return truncated
+
+    def _payload(self, request: Request) -> dict[str, Any]:
+        sampling, name = request.sampling, self._server.name
+        wants_support = self._wants_support(sampling)
+        if wants_support and not self._returns_supports:
+            raise ReplayError(
+                f"{name} returns no sampling masks. Start it with --return-sampling-mask --logprobs-mode "
+                "processed_logprobs, or set sampler.support=false."
+            )
+        if self._returns_supports and sampling.top_k is None:  # it would answer 500 with no message
+            raise ReplayError(f"{name} has --return-sampling-mask, so it needs a top_k. Set one or drop the flag.")
+        if not self._logprobs_are_processed and sampling not in (Sampling(), Sampling(top_k=1)):
+            raise ReplayError(
+                f"{name} reports logprobs from before temperature, penalties and truncation, which are not the "
+                "odds that tokens are drawn with. Start it with --logprobs-mode processed_logprobs."
+            )
+        if sampling.temperature < 0.01:  # vLLM would raise it to this without saying so
+            raise ReplayError(f"vLLM cannot sample at temperature {sampling.temperature:g}. Use 0, or at least 0.01.")
+        settings = self._sampling_fields(sampling) | {"max_tokens": request.max_new_tokens, "seed": request.seed}
+        settings["logprobs"] = self._config.top_logprobs if wants_support or not sampling.truncates else 0
+        if self._wants_routes:
+            settings["routed_experts_prompt_start"] = request.routes_from
+        return {"token_ids": request.prompt, "sampling_params": settings}
+
+    def _decode(self, reply: Any, **known: Any) -> Experience:
+        # The server's flags apply to every request, wanted or not.
+        if not self._wants_routes:
+            reply["choices"][0].pop("routed_experts", None)
+        if not self._config.support:
+            reply["choices"][0].pop("sampling_mask", None)
+        return super()._decode(reply, **known, logprob_kind="processed" if self._logprobs_are_processed else "raw")
+
+    def _load(self, folder: Path, label: str) -> None:
+        call = self._server.call
+        call("/pause?mode=abort", {})
+        self._reload(folder, "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}})
+        call("/update_weight_version", {"new_version": label})
+        self._check_label(self._field(call("/weight_info"), "weight_version"), label)
+        call("/reset_prefix_cache", {})
+        call("/resume", {})
+
+
+class SglangSampler(ServerSampler):
+    engine = "SGLang"
+    default_url = "http://127.0.0.1:30000"
+    generate_path = "/generate"
+    health_path = "/model_info"  # /health generates a token, and so waits while the server is paused
+    finish_field = ("meta_info", "finish_reason", "type")
+
+    def _inspect_server(self) -> None:
+        info = self._server.call("/server_info")
+        self.context_length = self._field(info, "max_req_input_len")
+        self._largest_support: int | None = info.get("sampling_mask_max_tokens")
+        if self._wants_routes and not info.get("enable_return_routed_experts"):
+            raise self._lacks_routes()
+
+    def _payload(self, request: Request) -> dict[str, Any]:
+        sampling = request.sampling
+        settings = {"max_new_tokens": request.max_new_tokens, "min_new_tokens": 0, "sampling_seed": request.seed}
+        payload = {
+            "input_ids": request.prompt,
+            "sampling_params": self._sampling_fields(sampling) | settings,
+            "return_logprob": True,
+        }
+        if self._wants_routes:
+            payload |= {"return_routed_experts": True, "routed_experts_start_len": request.routes_from}
+        if self._wants_support(sampling):
+            if sampling.top_k and self._largest_support and sampling.top_k > self._largest_support:
+                raise ReplayError(
+                    f"top_k is {sampling.top_k}, but {self._server.name} records at most {self._largest_support} "
+                    "tokens of a support. Lower top_k, or raise the server's --sampling-mask-max-tokens."
+                )
+            payload |= {"return_sampling_mask": True, "sampling_logprobs_mode": "support"}
+        if not sampling.truncates:
+            payload["top_logprobs_num"] = self._config.top_logprobs
+        return payload
+
+    def _load(self, folder: Path, label: str) -> None:
+        call = self._server.call
+        call("/pause_generation", {"mode": "abort"})
+        # Its own flush, if refused, would report a failure although the weights have changed.
+        self._reload(folder, "/update_weights_from_disk", {"model_path": str(folder), "flush_cache": False})
+        call("/update_weight_version", {"new_version": label, "abort_all_requests": False})
+        self._check_label(self._field(call("/model_info"), "weight_version"), label)
+        call("/flush_cache?timeout=30", {}, expect_json=False)
+        call("/continue_generation", {})

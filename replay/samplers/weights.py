@@ -1,11 +1,10 @@
 """Carry a policy's weights to a sampler, whatever wraps, adapts or shards them: to a copy in memory, or to the disk."""
 
 import copy
-import hashlib
 import re
 import shutil
+import sys
 from collections.abc import Collection, Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
+from transformers.initialization import no_init_weights
+from transformers.utils.logging import set_tqdm_hook
 
 from replay.distributed import on_main_rank, rank
 from replay.errors import ReplayError
@@ -21,11 +22,11 @@ from replay.models.internals import children, copy_checkpoint_layout, from_confi
 from replay.models.loading import fp32_names
 from replay.models.saving import writing_weights
 from replay.models.wrappers import has_adapters, input_device, is_peft_model, own_class, unwrap
-from replay.samplers.config import Precision, ServerConfig
+from replay.samplers.config import Precision
 
 _ROUNDED_AT_ONCE = 2**24
-# Weights that share a scale under int4, as in most GPTQ and AWQ checkpoints.
-_INT4_GROUP = 128
+# int8 has one scale a row. int4 has one for 128 weights, as in most GPTQ and AWQ checkpoints.
+_GRIDS = {"int8": {"bits": 8, "group": sys.maxsize}, "int4": {"bits": 4, "group": 128}}
 # Quantised checkpoints leave these in half precision.
 _NEVER_QUANTISED = re.compile(r"embed|lm_head|norm|conv|router|bias$|(^|\.)(gate|shared_expert_gate|wte|wpe)\.")
 
@@ -37,8 +38,7 @@ class Replica:
         self.device = input_device(stock_model(policy))
         self.dtype = torch.float32 if precision == "fp32" else torch.bfloat16
         self.model = _empty_copy(policy, self.dtype, self.device)
-        self._precision = precision
-        self._in_fp32 = fp32_names(policy)
+        self._grid, self._in_fp32 = _GRIDS.get(precision), fp32_names(policy)
         for name, tensor in self.model.state_dict(keep_vars=True).items():
             if name in self._in_fp32:
                 tensor.data = tensor.data.float()
@@ -55,7 +55,9 @@ class Replica:
                     f"The policy's {name} {tuple(weight.shape)} has no match in the model that its config describes. "
                     "Push the model that the sampler was built from, with a config that is up to date."
                 )
-            weight = self._quantised(name, weight).to(target)
+            if self._grid and _may_narrow(name, weight, self._in_fp32) and not _NEVER_QUANTISED.search(name):
+                weight = quantise(weight, **self._grid)
+            weight = weight.to(target)
             if id(target) not in written:
                 target.copy_(weight)
                 written.add(id(target))
@@ -65,59 +67,36 @@ class Replica:
         if targets:
             raise ReplayError(f"The policy lacks {next(iter(targets))}. Push the model the sampler was built from.")
 
-    def _quantised(self, name: str, weight: Tensor) -> Tensor:
-        if not _may_narrow(name, weight, self._in_fp32) or _NEVER_QUANTISED.search(name):
-            return weight
-        if self._precision == "int8":
-            return quantise(weight, bits=8, group=weight.shape[-1])
-        if self._precision == "int4":
-            return quantise(weight, bits=4, group=_INT4_GROUP)
-        return weight
+
+def save_checkpoint(policy: nn.Module, folder: Path, dtype: torch.dtype) -> None:
+    """Gather the weights and save them on rank 0. Every rank calls this, and a failure raises on all."""
+    in_fp32 = fp32_names(policy)
+    weights = {
+        name: weight.to("cpu", dtype if _may_narrow(name, weight, in_fp32) else weight.dtype)
+        for name, weight in merged_weights(policy, dtype, in_fp32)
+        if rank() == 0
+    }
+    on_main_rank(lambda: _save(policy, weights, folder, dtype))
 
 
-class Staging:
-    """One run's checkpoints for a server to load: the version that it has and, during a push, the next."""
-
-    def __init__(self, policy: nn.Module, config: ServerConfig, output_dir: Path) -> None:
-        run = output_dir.resolve()
-        self._dtype: torch.dtype = getattr(torch, config.weights_dtype)
-        self._in_fp32 = fp32_names(policy)
-        self._leads = rank() == 0
-        self._root = run / "sampler_weights"
-        if config.weights_dir is not None:
-            # Runs may share weights_dir. A resumed run finds its folder again and clears what a crash left there.
-            name = f"{run.name}-{hashlib.sha256(bytes(run)).hexdigest()[:12]}"
-            self._root = config.weights_dir.expanduser().resolve() / name
-
-    def write(self, policy: nn.Module, version: int) -> Path:
-        """Gather the weights and save them on rank 0. Every rank calls this, and a failure raises on all."""
-        weights = {
-            name: weight.to("cpu", self._dtype if _may_narrow(name, weight, self._in_fp32) else weight.dtype)
-            for name, weight in merged_weights(policy, self._dtype, self._in_fp32)
-            if self._leads
-        }
-        folder = self._root / f"version-{version}"
-        on_main_rank(lambda: self._save(policy, weights, folder))
-        return folder
-
-    def keep_only(self, folder: Path | None) -> None:
-        """Delete every other version, and with None the run's folder of weights too."""
-        if not self._leads:
-            return
-        for old in self._root.glob("version-*"):
-            if old != folder:
-                shutil.rmtree(old, ignore_errors=True)
-        with suppress(OSError):  # it is not empty, or not there
-            self._root.rmdir()
-
-    def _save(self, policy: nn.Module, weights: dict[str, Tensor], folder: Path) -> None:
-        """Save in the layout of the original checkpoint, which is the one that engines read."""
-        skeleton = _empty_copy(policy, self._dtype, torch.device("meta"))
-        copy_checkpoint_layout(stock_model(policy), skeleton)
-        _share_tied(weights, skeleton)
-        shutil.rmtree(folder, ignore_errors=True)
+def _save(policy: nn.Module, weights: dict[str, Tensor], folder: Path, dtype: torch.dtype) -> None:
+    """Save in the layout of the original checkpoint, which is the one that engines read, with no progress bar."""
+    skeleton = _empty_copy(policy, dtype, torch.device("meta"))
+    copy_checkpoint_layout(stock_model(policy), skeleton)
+    for name, source in skeleton.all_tied_weights_keys.items():
+        if not torch.equal(weights[name], weights[source]):
+            raise ReplayError(
+                f"The server holds {source} and {name} as one matrix, but training has made them differ. "
+                "Leave the head and the embedding out of the LoRA targets, or use sampler.kind=embedded."
+            )
+        weights[name] = weights[source]
+    shutil.rmtree(folder, ignore_errors=True)
+    hook = set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
+    try:
         with writing_weights(folder, "Free some space, or set sampler.server.weights_dir."):
-            _save_quietly(skeleton, weights, folder)
+            skeleton.save_pretrained(folder, state_dict=weights)
+    finally:
+        set_tqdm_hook(hook)
 
 
 def stock_model(policy: nn.Module) -> Any:
@@ -177,8 +156,6 @@ def _may_narrow(name: str, weight: Tensor, in_fp32: Collection[str]) -> bool:
 
 def _empty_copy(policy: nn.Module, dtype: torch.dtype, device: torch.device) -> Any:
     """Build a stock model of the policy's architecture, with weights that are not initialised."""
-    from transformers.initialization import no_init_weights
-
     model = stock_model(policy)
     # Some layers draw numbers even so, and the trainer's random state must not depend on its sampler.
     with device, no_init_weights(), torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
@@ -223,30 +200,3 @@ def _gathered_copy(module: Any) -> Any:
 def _whole(tensor: Tensor) -> Tensor:
     tensor = tensor.detach()
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-
-
-def _share_tied(weights: dict[str, Tensor], skeleton: nn.Module) -> None:
-    first_names: dict[int, str] = {}
-    for name, parameter in skeleton.named_parameters(remove_duplicate=False):
-        first = first_names.setdefault(id(parameter), name)
-        if first == name:
-            continue
-        if not torch.equal(weights[name], weights[first]):
-            raise ReplayError(
-                f"The server holds {first} and {name} as one matrix, but training has made them differ. "
-                "Leave the head and the embedding out of the LoRA targets, or use sampler.kind=embedded."
-            )
-        weights[name] = weights[first]
-
-
-def _save_quietly(skeleton: nn.Module, weights: dict[str, Tensor], folder: Path) -> None:
-    """Save without drawing a progress bar at every push."""
-    from transformers.utils import logging
-
-    was_shown = logging.is_progress_bar_enabled()
-    logging.disable_progress_bar()
-    try:
-        skeleton.save_pretrained(folder, state_dict=weights)  # type: ignore[operator]
-    finally:
-        if was_shown:
-            logging.enable_progress_bar()

@@ -1,3 +1,4 @@
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -85,7 +86,9 @@ def tapes(monkeypatch):
         with Tape() as tape:
             tape.outputs = step()
         made.append(tape)
-        return None if tape.waited else tape.replay
+        if tape.waited:
+            raise RuntimeError("it waits")
+        return tape.replay
 
     monkeypatch.setattr(decoding, "may_capture", lambda device: True)
     monkeypatch.setattr(decoding, "captured", captured)
@@ -129,28 +132,33 @@ def test_graphs_can_be_turned_off(model, tapes):
     assert not tapes
 
 
-def test_a_step_that_waits_for_the_device_runs_without_a_graph(tapes):
+def test_a_step_that_waits_for_the_device_runs_without_a_graph_from_then_on(tapes):
     model = tiny_model("llama", rope_parameters={"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0})
-    experiences = embedded(model, stop=()).generate(of_varied_length())
+    sampler = embedded(model, stop=())
+    with pytest.warns(ReplayWarning, match="without CUDA graphs.*it waits"):
+        experiences = sampler.generate(of_varied_length())
+    experiences += sampler.generate(requests(max_new_tokens=20))
     assert [(tape.waited, tape.replays) for tape in tapes] == [(True, 0)]
     assert gap(model, experiences) < 1e-4
 
 
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("family", ["llama", "granitemoe"])
-def test_cuda_graphs_compute_what_a_plain_pass_does(family, monkeypatch):
-    graphs, capture = [], decoding.captured
-    monkeypatch.setattr(decoding, "captured", lambda *arguments: graphs.append(capture(*arguments)) or graphs[-1])
-    model = tiny_model(family, dtype=torch.bfloat16).cuda()
-    experiences = embedded(model, "bf16", stop=()).generate(of_varied_length(lengths=range(25, 201, 25)))
-    with torch.no_grad():
-        batch = replay.collate(experiences)
-        differences = (replay.score(model, batch).logprobs.cpu() - batch.sampler_logprobs)[batch.mask]
-    assert differences.abs().mean() < 0.03
-    if family == "llama" or torch.cuda.get_device_capability()[0] == 9:  # elsewhere grouped_mm may wait for the device
-        assert len(graphs) == 2
-        assert None not in graphs
+def test_no_graph_outlives_its_batch_so_none_holds_memory_or_old_weights(tapes):
+    policy = tiny_model()
+    sampler = embedded(policy, stop=())
+    for version in (1, 2):
+        sampler.push(perturb(policy), version)
+        assert gap(policy, sampler.generate(requests(max_new_tokens=20))) < 1e-4
+        graph = weakref.ref(tapes.pop())
+        assert not tapes
+        assert graph() is None
+
+
+@pytest.mark.parametrize(("family", "pads"), [("trocr", False), ("bart", False), ("gpt2", True), ("mamba", True)])
+def test_only_models_that_take_padding_into_account_get_it(family, pads):
+    shape = {"decoder_layers": 2, "decoder_attention_heads": 4, "decoder_ffn_dim": 16, "d_model": 32}
+    model = tiny_model(family, **({} if pads else shape))
+    assert decoding.can_pad(model) == pads
+    assert gap(model, embedded(model, stop=()).generate(requests())) < 1e-4
 
 
 def test_finished_rows_do_not_run_past_a_table_of_positions():

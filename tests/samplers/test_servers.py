@@ -6,6 +6,7 @@ import resource
 import signal
 import threading
 import traceback
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -204,7 +205,7 @@ def test_a_request_times_out(model):
     with FakeVllm(model) as server:
         server.faults = ["hang"]
         config = SamplerConfig(server={"url": server.url, "timeout": 0.05, "retries": 0}).server
-        link = connection.Connection(config, "vLLM", "", lambda: None)
+        link = connection.Connection(config, "vLLM", "", {}, Counter())
         with pytest.raises(ReplayError, match=r"no reply in 0.05 s \(sampler.server.timeout\)"):
             link.call(server.generate_path, {})
         link.close()
