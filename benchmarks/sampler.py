@@ -27,8 +27,8 @@ from replay.samplers.config import EmbeddedConfig
 SAMPLING: dict[str, Any] = {"temperature": 1.0, "top_k": 50, "top_p": 0.95}
 GROUP_SIZE, ROUNDS = 8, 3
 NEVER = 10**9  # as the stop token
-# A sixth of the layers, and of the vocabulary too, so that drawing a token keeps its share of a step.
-ON_A_CPU: dict[str, Any] = {"num_hidden_layers": 4, "vocab_size": 8192}
+# A twelfth of the layers, and of the vocabulary too, so that drawing a token keeps its share of a step.
+ON_A_CPU: dict[str, Any] = {"num_hidden_layers": 2, "vocab_size": 4096}
 
 
 class Workload(NamedTuple):
@@ -64,7 +64,7 @@ def continuous_batching(device: str) -> Row:
     graphs = " and CUDA graphs" if _is_gpu(device) else ""
     settings = {
         f"batches of {size}{graphs}": partial(_continuous_batching, max_requests_per_batch=size)
-        for size in ((256, 64) if _is_gpu(device) else (64, 32, 16))
+        for size in ((256, 64) if _is_gpu(device) else (32, 16, 8))
     }
     if _is_gpu(device):
         settings["batches of 256"] = partial(_continuous_batching, max_requests_per_batch=256, use_cuda_graph=False)
@@ -93,16 +93,18 @@ def _compare(name: str, settings: Mapping[str, Baseline], device: str) -> Row:
         times = side_by_side(contenders, device, rounds=ROUNDS, warmups=1)
     prompts, lengths = rounds[0]
     work = (
-        f"Sampling {sum(lengths):,} tokens in {len(prompts)} completions, with routes and supports; "
+        f"Sampling {sum(lengths):,} tokens with routes and supports, {GROUP_SIZE} completions for each of "
+        f"{len(prompts) // GROUP_SIZE} prompts of about {np.mean(list(map(len, prompts))):.0f} tokens; "
         f"{model.config.num_hidden_layers} layers of Granite's shape, {model.config.vocab_size:,} ids, "
         f"{str(model.dtype).removeprefix('torch.')}"
     )
-    return Row.speedup(work, f"{name}, {best}", times["ours"], times["theirs"], target=1)
+    choice = f" (the fastest of {len(seconds)} settings)" if len(seconds) > 1 else ""
+    return Row.speedup(work, f"{name}, {best}{choice}", times["ours"], times["theirs"], target=1)
 
 
 def _workload(seed: int, vocabulary: int, device: str) -> Workload:
     """Groups of equal prompts. Only the prompts' ids depend on `seed`."""
-    groups, prompt, median = sized((32, 128, 96) if _is_gpu(device) else (8, 64, 24), (2, 8, 4))
+    groups, prompt, median = sized((32, 128, 96) if _is_gpu(device) else (4, 48, 24), (2, 8, 4))
     sizes, ids = np.random.default_rng(0), np.random.default_rng(seed)
     prompts = [ids.integers(1, vocabulary, size).tolist() for size in sizes.integers(prompt // 2, 2 * prompt, groups)]
     lengths = sizes.lognormal(np.log(median), 0.6, groups * GROUP_SIZE).clip(1, 3 * median).astype(int).tolist()
