@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from replay.diagnostics.doctor.examination import doctor
+    from replay.diagnostics import doctor
     from replay.errors import ReplayError, ReplayWarning
     from replay.integrations.monitor import Monitor
     from replay.logprobs import linear_logprobs, token_logprobs

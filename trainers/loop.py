@@ -11,7 +11,9 @@ from accelerate.utils import set_seed
 from replay import distributed
 from replay.errors import ReplayError, warn_once
 from replay.metrics import Metrics, Reduced
+from replay.rollouts import Batch
 from replay.samplers import derive_seed
+from replay.scoring import Scores
 from trainers import quickstart
 from trainers.check import AgreementCheck, compare_replays
 from trainers.checkpoint import Checkpoints, fingerprint
@@ -94,7 +96,7 @@ class _Run:
             )
         self.agreement = AgreementCheck(config, self.policy, folder)
         self.tracker = Tracker(config, accelerator, folder, start, self.policy.tokenizer)
-        self.learner = Learner(config, self.objective, self.policy, self.tracker.observe, self.stop)
+        self.learner = Learner(config, self.objective, self.policy, self._observe, self.stop)
         self.progress = replace(start, wandb_id=self.tracker.wandb_id, data=data)
         # An empty first step stops the run at once, since that is a mistake in the set-up.
         self.empty_steps, self.skipped_steps, self.has_updated = _MOST_WASTED_STEPS - 1, 0, False
@@ -122,7 +124,7 @@ class _Run:
             self._stop_if_starved(is_empty=not updates)
             self._keep_rollouts(groups, step)
 
-        metrics += planned + self.learner.learn(updates, step)
+        metrics += planned + self.learner.learn(updates, step) + self.agreement.review()
         metrics += Metrics.max("time/step", time.perf_counter() - began)
         position = self.progress.position + self.config.rollout.groups
         self.progress = replace(self.progress, step=step + 1, position=position)
@@ -141,6 +143,10 @@ class _Run:
             self._check(step)
         samples = self.source.probe(step, rollout.groups * rollout.group_size, rollout.max_new_tokens)
         compare_replays(self.policy, samples, self.config.batch.micro_tokens)
+
+    def _observe(self, batch: Batch, scores: Scores) -> None:
+        self.tracker.observe(batch, scores)
+        self.agreement.observe(batch, scores)
 
     def _check(self, version: int) -> None:
         if (check := self.config.check).samples:

@@ -264,6 +264,12 @@ _TRAINING = (
     Entry("sampler/failed_samples", "Samples lost for good, after all retries.", "sum", _NONE),
     Entry("sampler/aborted_samples", "Attempts that the engine aborted. They are tried again.", "sum", _NONE),
     Entry("sampler/retries", "Requests that were sent again.", "sum"),
+    Entry(
+        "check/wrong_route_sequences",
+        "Sequences whose routes proved unrelated to their tokens, among the most suspect of the step.",
+        "max",
+        healthy=(None, 0),
+    ),
     Entry("check/gap", "Mean absolute logprob gap at equal weights in the latest check, with no token above 2."),
     Entry("batch/tokens", "The step's tokens that carry loss. The denominators count all of them.", "max"),
     Entry("batch/scored_share", "Share of those that the model ran on, which is what its metrics cover.", "max"),

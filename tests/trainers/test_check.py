@@ -1,6 +1,7 @@
 """The trainer's check of routes, on a model whose experts move the logprobs too little for the gap to notice."""
 
 import warnings
+from dataclasses import replace
 from functools import cache
 from types import SimpleNamespace
 
@@ -11,6 +12,7 @@ import replay
 from replay import ReplayError, ReplayWarning
 from tests.diagnostics.doctor.planting import changed, moe, perturbed, quantised, rollouts, with_foreign_routes
 from tests.distributed import run_ranks
+from tests.trainers.runs import rows, run
 from trainers import load_config
 from trainers.check import AgreementCheck, compare_replays
 
@@ -118,8 +120,8 @@ def test_the_replay_table_is_the_doctors(capsys):
     model = moe(layers=2)
     experiences = rollouts(quantised(model, 4), replay.Sampling(0.8, top_k=8), masks=True, size=(4, 4, 8))
     compare_replays(policy_of(model), experiences, 8192)
-    rows = [line.split() for line in capsys.readouterr().out.splitlines()[-4:]]
-    for row, remedy in zip(rows, replay.doctor(model, experiences).remedies[:4], strict=True):
+    printed = [line.split() for line in capsys.readouterr().out.splitlines()[-4:]]
+    for row, remedy in zip(printed, replay.doctor(model, experiences).remedies[:4], strict=True):
         assert (row[0], float(row[1])) == (remedy.name, pytest.approx(remedy.k1.value, abs=1e-4))
 
 
@@ -137,3 +139,12 @@ def check_on_ranks(rank):
 @slow
 def test_all_ranks_learn_of_one_ranks_wrong_routes():
     assert run_ranks(check_on_ranks) == [1, 1]
+
+
+def test_a_run_counts_wrong_routes_outside_the_checked_samples(shop, tmp_path):
+    spoilt = with_foreign_routes(rollouts(shop.model, size=SIZE), [5], 1)
+    rewarded = [replace(each, group=index // 2, reward=index % 2) for index, each in enumerate(spoilt)]
+    settings = (*shop.with_rollouts(tmp_path / "r.parquet", rewarded), "rollout.groups=4", "check.samples=2", "steps=1")
+    with pytest.warns(ReplayWarning, match="trained on wrong routes.*in layer 1"):
+        run(tmp_path / "run", *settings)
+    assert rows(tmp_path / "run")[0]["check/wrong_route_sequences"] == 1
