@@ -9,13 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from replay.models.internals import TorchDispatchMode, cpu_has_bf16, own_parameters, tree_map_only
+from replay.models.internals import CHECKPOINT_FUNCTIONS, TorchDispatchMode, cpu_has_bf16, own_parameters, tree_map_only
 
 _HALF_DTYPES = (torch.bfloat16, torch.float16)
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "linear", "matmul", "_grouped_mm")
 # With fewer rows than this, converting the weights costs more than the slow kernel does.
 _FEWEST_ROWS = 4
-CHECKPOINT_FUNCTIONS = ("_gradient_checkpointing_func",)
+
+
+def compute_dtype(*tensors: Tensor) -> torch.dtype:
+    return torch.float64 if any(tensor.dtype == torch.float64 for tensor in tensors) else torch.float32
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    return torch.autocast(device.type, enabled=False) if torch.amp.is_autocast_available(device.type) else nullcontext()
 
 
 def compute_in(model: nn.Module, dtype: torch.dtype, spared: Collection[Tensor] = ()) -> None:
@@ -48,7 +55,7 @@ def _layers(module: nn.Module) -> Iterator[nn.Module]:
 
 
 class _Casts:
-    """An instance attribute hides the parameter of its name, which stays registered for DDP and the optimiser."""
+    """Sets cast copies as attributes. The parameters that they hide stay registered for DDP and the optimiser."""
 
     def __init__(self, slots: list[tuple[nn.Module, str]], dtype: torch.dtype) -> None:
         self._slots, self._dtype = slots, dtype
@@ -57,7 +64,7 @@ class _Casts:
     def attach(self, scope: nn.Module) -> None:
         scope.register_forward_pre_hook(self._show)
         scope.register_forward_hook(self._hide, always_call=True)
-        # transformers checkpoints a layer inside its hooks, so they miss the second run.
+        # A layer is checkpointed inside its hooks, so they miss the second run.
         for name in vars(scope).keys() & CHECKPOINT_FUNCTIONS:
             vars(scope)[name] = partial(self._checkpointed, vars(scope)[name])
 
@@ -65,8 +72,8 @@ class _Casts:
         self, checkpoint: Callable[..., Any], forward: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> Any:
         def with_casts(*args: Any, **kwargs: Any) -> Any:
-            self._show()
             try:
+                self._show()
                 return forward(*args, **kwargs)
             finally:
                 self._hide()
@@ -79,7 +86,7 @@ class _Casts:
             vars(module)[name] = own_parameters(module)[name].to(self._dtype)
 
     def _hide(self, *_: Any) -> None:
-        self._depth -= 1
+        self._depth = max(self._depth - 1, 0)  # this hook also runs when an earlier pre-hook raised
         for module, name in () if self._depth else self._slots:
             vars(module).pop(name, None)
 
@@ -111,20 +118,16 @@ class _WidenedProducts(TorchDispatchMode):
         self, func: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func.overloadpacket.__name__ not in _PRODUCTS or "out" in kwargs or not _worth_widening(func, args):
+        name = func.overloadpacket.__name__
+        if name not in _PRODUCTS or "out" in kwargs or not _worth_widening(name, args):
             return func(*args, **kwargs)
-        if func.overloadpacket.__name__ == "_grouped_mm" and _is_rows_by_experts(args, kwargs):
-            return _product_by_expert(*args[:3])
+        if name == "_grouped_mm":
+            if len(args) == 3 and not kwargs and (args[0].ndim, args[1].ndim) == (2, 3):
+                return _product_by_expert(*args)
+            # `out_dtype`, the fifth argument, asks for half precision.
+            args, kwargs = args[:4], {key: value for key, value in kwargs.items() if key != "out_dtype"}
         dtype = args[0].dtype
-        widened = tree_map_only(Tensor, lambda x: x.float() if x.dtype == dtype else x, args)
-        if func.overloadpacket.__name__ == "_grouped_mm":
-            widened = widened[:4]  # the fifth argument asks for the half-precision output type
-            kwargs = {name: value for name, value in kwargs.items() if name != "out_dtype"}
-        return func(*widened, **kwargs).to(dtype)
-
-
-def _is_rows_by_experts(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    return len(args) == 3 and not kwargs and (args[0].ndim, args[1].ndim) == (2, 3)
+        return func(*tree_map_only(Tensor, lambda x: x.float() if x.dtype == dtype else x, args), **kwargs).to(dtype)
 
 
 def _product_by_expert(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
@@ -136,10 +139,10 @@ def _product_by_expert(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     return result
 
 
-def _worth_widening(func: Any, args: Sequence[Any]) -> bool:
+def _worth_widening(name: str, args: Sequence[Any]) -> bool:
     if args[0].dtype not in _HALF_DTYPES or args[0].device.type != "cpu":
         return False
-    if func.overloadpacket.__name__ != "mm":
+    if name != "mm":
         return True
     left, right = args[:2]
     is_dot_product_layout = left.stride(1) == 1 and right.stride(0) == 1

@@ -91,12 +91,8 @@ def penalised(
     | vLLM | bias, repetition, frequency and presence | prompt and output |
     | SGLang | frequency and presence, repetition, bias | output |
 
-    For a decoding step, pass `[B, V]` counts and flags, a `[V]` bias, and the settings as numbers.
-
-    Args:
-        times_generated: How often the current request has generated each logit's id.
-        in_prompt: Whether the id is in the request's prompt.
-        from_sglang: Where SGLang's rules apply. `None` is vLLM's everywhere.
+    `times_generated` and `in_prompt` say how often the current request has generated each logit's id, and whether its
+    prompt holds it. vLLM's rules apply except where `from_sglang` is set.
     """
     generated = times_generated > 0
     penalty = -frequency * times_generated.to(logits.dtype) - presence * generated.to(logits.dtype)

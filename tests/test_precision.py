@@ -58,3 +58,32 @@ def test_fp32_masters_compute_as_the_stock_half_model_and_keep_fp32_gradients(fa
             assert ours.grad.dtype == torch.float32
             assert (ours.grad - theirs.grad).norm() <= 2**-7 * ours.grad.norm()
     assert masters.get_output_embeddings().weight.dtype == torch.float32
+
+
+def half_layers():
+    model = torch.nn.ModuleList([torch.nn.Linear(8, 8)])
+    return model, torch.randn(4, 8).bfloat16().requires_grad_()
+
+
+def test_a_layer_under_torchs_checkpoint_wrapper_is_cast_in_its_second_run_too():
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    model, states = half_layers()
+    layer = model[0]
+    model[0] = checkpoint_wrapper(layer)
+    precision.compute_in(model, torch.bfloat16)
+    model[0](states).sum().backward()
+    torch.testing.assert_close(layer.weight.grad, states.detach().sum(0).float().expand(8, 8))
+
+
+def test_casts_survive_a_call_that_an_earlier_hook_refused():
+    def refuse(*_):
+        raise RuntimeError("refused")
+
+    model, states = half_layers()
+    hook = model[0].register_forward_pre_hook(refuse)
+    precision.compute_in(model, torch.bfloat16)
+    with pytest.raises(RuntimeError, match="refused"):
+        model[0](states)
+    hook.remove()
+    assert model[0](states).dtype == torch.bfloat16

@@ -15,8 +15,8 @@ from replay.logprobs.plan import Plan
 from replay.logprobs.scorer import Logprobs, Scorer
 from replay.logprobs.self_check import kernels_usable
 from replay.logprobs.shaping import LogitAdjustments, Shaping, Truncation
-from replay.logprobs.tensors import compute_dtype
 from replay.models.internals import never_compiled
+from replay.precision import compute_dtype
 from replay.transfer import to_device
 
 if TYPE_CHECKING:

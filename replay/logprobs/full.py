@@ -12,9 +12,9 @@ from torch.autograd.function import once_differentiable
 from replay.errors import warn_once
 from replay.logprobs.plan import Picks
 from replay.logprobs.shaping import Shaping, Truncation
-from replay.logprobs.sources import ALL, LinearHead, Source, spread, tile_elements, tile_width
-from replay.logprobs.tensors import LOWEST, spans, without_autocast
-from replay.logprobs.tiles import GradientTerms, write_picks
+from replay.logprobs.sources import ALL, LinearHead, Source, spans, spread, tile_elements, tile_width
+from replay.logprobs.tiles import LOWEST, GradientTerms, write_picks
+from replay.precision import without_autocast
 
 # Under a hint, rows go in blocks whose logits are kept. Six blocks hold under a tenth of a plain softmax's memory.
 MOST_BLOCKS = 6

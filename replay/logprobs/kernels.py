@@ -2,10 +2,10 @@
 
 The support's kernels fuse gather, dot product, softmax and entropy, and need no atomics for their gradients. A pointer
 passed as `None` compiles its part of a kernel away. That is how the same kernels give bare logits, for a head whose
-bias or transform must come between the dot product and the softmax.
+bias or transform must come between the dot product and the softmax. Triton launches on the current device, which need
+not be the one that holds the head, hence `device_of`.
 """
 
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -14,11 +14,11 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from replay.logprobs import tensors
+from replay.logprobs import tiles
 from replay.logprobs.plan import Picks
 from replay.logprobs.tiles import GradientTerms
 
-LOWEST = tl.constexpr(tensors.LOWEST)
+LOWEST = tl.constexpr(tiles.LOWEST)
 # A tile's row is read COLUMNS logits at a time, and its picks PICKS at a time.
 COLUMNS = tl.constexpr(1024)
 PICKS = tl.constexpr(32)
@@ -32,14 +32,14 @@ MOST_RUNS = 4096
 
 def fold_tile(logits: Tensor, columns: slice, picks: Picks, scale: Tensor, moments: Tensor, picked: Tensor) -> None:
     """`tiles.fold_tile` in one read of the tile."""
-    with _launching_on(logits):
+    with torch.cuda.device_of(logits):
         fold_kernel[(len(logits),)](*_tile(logits, columns, picks), scale, *moments, picked)
 
 
 def tile_gradient(logits: Tensor, columns: slice, picks: Picks, terms: GradientTerms, dtype: torch.dtype) -> Tensor:
     """`tiles.tile_gradient` in one read of the tile."""
     grad = logits.new_empty(logits.shape, dtype=dtype)
-    with _launching_on(logits):
+    with torch.cuda.device_of(logits):
         gradient_kernel[(len(logits),)](*_tile(logits, columns, picks), *terms, grad)
     return grad
 
@@ -59,7 +59,7 @@ class _Members(torch.autograd.Function):
         logits = hidden.new_empty(picks.ids.shape, dtype=torch.float32)
         logprobs, entropy = (None, None) if scale is None else (torch.empty_like(logits), torch.empty_like(scale))
         operands = (*_matrix(hidden), *_matrix(weight), picks.rows, picks.offsets, picks.ids)
-        with _launching_on(hidden):
+        with torch.cuda.device_of(hidden):
             forward_kernel[(len(picks.rows),)](*operands, scale, logits, logprobs, entropy, WIDTH=hidden.shape[1])
         ctx.picks = picks
         ctx.save_for_backward(hidden, weight, scale, logprobs, entropy)
@@ -78,17 +78,12 @@ class _Members(torch.autograd.Function):
         grad_logits = grad_values if scale is None else torch.empty_like(grad_values)
         grad_hidden = hidden.new_zeros(hidden.shape) if ctx.needs_input_grad[0] else None
         operands = (*_matrix(weight), picks.rows, picks.offsets, picks.ids, scale, logprobs, entropy)
-        with _launching_on(hidden):
+        with torch.cuda.device_of(hidden):
             backward_kernel[(len(picks.rows),)](
                 *operands, grad_values, grad_entropy, grad_logits, grad_hidden, WIDTH=hidden.shape[1]
             )
             grad_weight = _weight_gradient(hidden, weight, picks, grad_logits) if ctx.needs_input_grad[1] else None
         return grad_hidden, grad_weight, None, None
-
-
-def _launching_on(tensor: Tensor) -> AbstractContextManager[Any]:
-    """Triton launches on the current device, which need not be the one that holds the head."""
-    return torch.cuda.device(tensor.device) if tensor.is_cuda else nullcontext()
 
 
 def _matrix(matrix: Tensor) -> tuple[Tensor, int]:

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from replay.errors import ReplayError
-from replay.logprobs.tensors import offsets_of
 from replay.transfer import to_device
 
 if TYPE_CHECKING:
@@ -127,3 +126,8 @@ class Plan:
 
     def _row_of(self, members: np.ndarray) -> np.ndarray:
         return np.searchsorted(self._offsets, members, side="right") - 1
+
+
+def offsets_of(counts: np.ndarray) -> np.ndarray:
+    """`[len + 1]` boundaries of consecutive segments with these lengths."""
+    return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])

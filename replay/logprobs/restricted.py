@@ -9,15 +9,15 @@ from einops import rearrange, repeat
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from replay.logprobs.plan import Picks
-from replay.logprobs.sources import LinearHead, tile_elements, tile_width
-from replay.logprobs.tensors import LOWEST, compute_dtype, offsets_of, spans, without_autocast
-from replay.logprobs.tiles import read_picks, write_picks
+from replay.logprobs.plan import Picks, offsets_of
+from replay.logprobs.sources import LinearHead, spans, tile_elements, tile_width
+from replay.logprobs.tiles import LOWEST, read_picks, write_picks
 from replay.models.internals import embedding_bag_weight_gradient
+from replay.precision import compute_dtype, without_autocast
 from replay.transfer import to_device
 
 # The size rule: how many entries of a matrix product cost as much as one gathered member. The CPU's figures are
-# measured by `python -m benchmarks.size_rule`. The GPU's is an H100's bf16 throughput over its memory bandwidth.
+# measured by `python -m benchmarks size_rule`. The GPU's is an H100's bf16 throughput over its memory bandwidth.
 CPU_FORWARD_COST = 20
 CPU_BACKWARD_COST = 12
 GPU_COST = 200

@@ -15,55 +15,34 @@ from replay.logprobs.full import Foresee, FullScores, FullSoftmax
 from replay.logprobs.plan import Picks, Plan
 from replay.logprobs.shaping import Shaping, Truncation
 from replay.logprobs.sources import GivenLogits, LinearHead, Source, unravel
-from replay.logprobs.tensors import without_autocast
+from replay.precision import without_autocast
 from replay.transfer import to_device
 
 
 @dataclass(frozen=True)
 class Members:
-    """Every member of every recorded support or list of top logprobs, in recorded order. All tensors are `[M]`.
+    """Every member of every recorded support or list of top logprobs, in recorded order. All tensors are `[M]`."""
 
-    Attributes:
-        rows: The token a member belongs to, as a flat index into the tokens' shape. Ascending.
-        ids: Its vocabulary id.
-        logprobs: The trainer's logprob, with gradient, under the distribution that scored the row.
-        sampler_logprobs: The sampler's logprob, NaN where none was recorded.
-        is_sampled: Whether it is the sampled token. Top logprobs may lack it.
-        replayed: Whether its row's softmax ran over the members alone, as opposed to the vocabulary.
-        has_sampler_logprobs: Whether every member has a sampler logprob. Reading it does not wait for the device.
-        shape: The `[B, C]` that `rows` index, where `score` made them. `policy_loss` refuses tensors of another.
-    """
-
-    rows: Tensor
+    rows: Tensor  # the token that it belongs to, as a flat index into the tokens' shape; ascending
     ids: Tensor
-    logprobs: Tensor
-    sampler_logprobs: Tensor
-    is_sampled: Tensor
-    replayed: Tensor
-    has_sampler_logprobs: bool
-    shape: tuple[int, ...] | None = None
+    logprobs: Tensor  # the trainer's, with gradient, under the distribution that scored the row
+    sampler_logprobs: Tensor  # NaN where none was recorded
+    is_sampled: Tensor  # top logprobs may lack the sampled token
+    replayed: Tensor  # its row's softmax ran over the members alone, and not over the vocabulary
+    has_sampler_logprobs: bool  # for every member; reading this does not wait for the device
+    shape: tuple[int, ...] | None = None  # the [B, C] that `rows` index, if `score` made them; `policy_loss` checks it
 
 
 @dataclass(frozen=True)
 class Logprobs:
-    """Scores of sampled tokens. Every tensor has the tokens' shape.
+    """Scores of sampled tokens. Every tensor has the tokens' shape."""
 
-    Attributes:
-        logprobs: With gradient; fp32, or float64 for float64 inputs.
-        entropy: Of the distribution that was scored. It has gradient only under `entropy_grad=True`.
-        members: `None` when no row has a support or top logprobs.
-        support_sizes: How many tokens the softmax ran over; the vocabulary size where nothing restricted it.
-        sampled_added: Where a rebuilt truncation would have dropped the sampled token.
-        kernel_fallback: Whether this call ran on a GPU without the Triton kernels, because they are missing or failed
-            their self-check.
-    """
-
-    logprobs: Tensor
-    entropy: Tensor
-    members: Members | None
-    support_sizes: Tensor
-    sampled_added: Tensor
-    kernel_fallback: bool = False
+    logprobs: Tensor  # with gradient; fp32, or float64 for float64 inputs
+    entropy: Tensor  # of the distribution that was scored; with gradient only under `entropy_grad=True`
+    members: Members | None  # None when no row has a support or top logprobs
+    support_sizes: Tensor  # how many ids the softmax ran over
+    sampled_added: Tensor  # where a rebuilt truncation would have dropped the sampled token
+    kernel_fallback: bool = False  # a GPU ran without the Triton kernels: they are missing or failed their self-check
 
 
 @dataclass(frozen=True)

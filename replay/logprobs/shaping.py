@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from replay.errors import ReplayError
-from replay.logprobs.plan import Picks
-from replay.logprobs.tensors import offsets_of
+from replay.logprobs.plan import Picks, offsets_of
 from replay.sampling import Sampling, lowest_kept, penalised
 from replay.transfer import to_device
 
@@ -19,24 +18,14 @@ _END_KEY = np.iinfo(np.int64).max
 
 
 class SampledSequence(NamedTuple):
-    """One sequence's share of the rows to score. Sequences are listed in the order of those rows.
+    """One sequence's share of the rows to score. Sequences are listed in the order of those rows."""
 
-    Attributes:
-        tokens: `[T]` prompt and completion, on the host.
-        prompt_length: How many of them are prompt.
-        scored: The completion index of each of this sequence's rows.
-        sampling: Its settings; `None` counts as neutral.
-        engine: "vllm" or "sglang". `None` follows vLLM.
-        turn_starts: For joined turns, the completion indexes at which a new request began to generate. The engine saw
-            everything before that as prompt.
-    """
-
-    tokens: Integers
+    tokens: Integers  # [T] prompt and completion, on the host
     prompt_length: int
-    scored: Integers
-    sampling: Sampling | None
-    engine: str | None = None
-    turn_starts: Integers = ()
+    scored: Integers  # the completion index of each of this sequence's rows
+    sampling: Sampling | None  # None counts as neutral
+    engine: str | None = None  # "vllm" or "sglang"; None follows vLLM
+    turn_starts: Integers = ()  # completion indexes at which a new request began, with all before as its prompt
 
     @property
     def from_sglang(self) -> bool:

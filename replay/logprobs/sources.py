@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from replay.logprobs.tensors import compute_dtype, spans
+from replay.precision import compute_dtype
 
 # Elements per tile: about a last-level cache on a CPU, and enough to fill a GPU for far longer than a launch takes.
 CPU_TILE = 2**21
@@ -22,6 +22,11 @@ def tile_elements(device: torch.device) -> int:
 def tile_width(rows: int, device: torch.device, at_least: int = 0) -> int:
     """The columns of a tile with this many rows, which holds the device's usual number of elements, or `at_least`."""
     return max(max(tile_elements(device), at_least) // max(rows, 1) // NARROWEST_TILE, 1) * NARROWEST_TILE
+
+
+def spans(total: int, step: int, first: int = 0) -> list[slice]:
+    """Cut the range from `first` to `total` into slices of `step`. The last may be shorter."""
+    return [slice(start, min(start + step, total)) for start in range(first, total, step)]
 
 
 def unravel(rows: Tensor, shape: Sequence[int]) -> tuple[Tensor, ...]:

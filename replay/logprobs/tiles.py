@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from replay.logprobs.plan import Picks
-from replay.logprobs.tensors import LOWEST
+
+# Stands in for a logprob of -inf wherever it is multiplied by its probability of zero.
+LOWEST = -1e30
 
 
 class GradientTerms(NamedTuple):

@@ -11,7 +11,6 @@ from replay.errors import ReplayError
 from replay.losses.checks import check_choice
 
 Method = Literal["grpo", "dr_grpo", "rloo"]
-METHODS = get_args(Method)
 
 
 def group_advantages(
@@ -32,7 +31,7 @@ def group_advantages(
             `dr_grpo` is `R - mean`. `rloo` is R minus the mean of the others.
         singletons: A group of one has no baseline. Its advantage is `zero`, or its `reward` as in verl.
     """
-    check_choice("advantage method", method, METHODS)
+    check_choice("advantage method", method, get_args(Method))
     check_choice("singletons option", singletons, ("zero", "reward"))
     rewards, groups = _checked(rewards, groups)
     values = rewards.detach().cpu().double()

@@ -1,29 +1,21 @@
 """From per-token losses to one number, with denominators that count the whole optimiser step."""
 
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Literal
 
 from torch import Tensor
 
 Aggregation = Literal["token-mean", "token-sum", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm"]
-AGGREGATIONS = get_args(Aggregation)
 
 
 @dataclass(frozen=True)
 class Totals:
-    """Counts over one optimiser step, as 0-d tensors. `totals` builds it.
+    """Counts over one optimiser step, as 0-d tensors. `totals` builds it."""
 
-    Attributes:
-        tokens: Tokens in the denominator.
-        sequences: Sequences with at least one of them.
-        ranks: How many ranks the gradients will be averaged over.
-        weight_sum: With `weight_count`, the mean importance weight. None unless a pre-pass measured it.
-    """
-
-    tokens: Tensor
-    sequences: Tensor
-    ranks: int = 1
-    weight_sum: Tensor | None = None
+    tokens: Tensor  # in the denominator
+    sequences: Tensor  # with at least one of those tokens
+    ranks: int = 1  # that the gradients will be averaged over
+    weight_sum: Tensor | None = None  # over `weight_count`, the mean importance weight; None without a pre-pass
     weight_count: Tensor | None = None
 
 
@@ -32,7 +24,7 @@ def count(lengths: Tensor) -> tuple[Tensor, Tensor]:
     return lengths.long().sum(), (lengths > 0).sum()
 
 
-def aggregate(sums: Tensor, lengths: Tensor, step: Totals, mode: Aggregation, max_length: int) -> Tensor:
+def aggregate(sums: Tensor, lengths: Tensor, step: Totals, mode: Aggregation, max_length: float) -> Tensor:
     """This micro-batch's share of the step's loss, from each sequence's summed loss and token count."""
     if mode == "token-sum":
         return sums.sum()

@@ -1,11 +1,42 @@
 """Checks of settings and shapes. None reads a tensor's values, so none waits for a device."""
 
 from collections.abc import Collection
+from dataclasses import dataclass, fields
 from difflib import get_close_matches
+from typing import Annotated, Literal, get_args, get_origin
 
 from torch import Tensor
 
 from replay.errors import ReplayError
+
+NonNegative = Annotated[float, "0 or more", lambda value: value >= 0]
+Positive = Annotated[float, "above 0", lambda value: value > 0]
+AboveOne = Annotated[float, "above 1", lambda value: value > 1]
+
+
+@dataclass(frozen=True)
+class Checked:
+    """Settings that check their fields by annotation: a `Literal`, `bool` or one of the numbers above, or `| None`."""
+
+    def __post_init__(self) -> None:
+        owner = type(self).__name__
+        for field in fields(self):
+            kind, name, value = field.type, field.name, getattr(self, field.name)
+            if type(None) in get_args(kind):
+                if value is None:
+                    continue
+                kind = get_args(kind)[0]
+            if get_origin(kind) is Literal:
+                check_choice(f"{owner} {name}", value, get_args(kind))
+            elif kind is bool and not isinstance(value, bool):
+                raise ReplayError(f"{owner}: {name} must be true or false, but is {value!r}.")
+            elif kind in (NonNegative, Positive, AboveOne):
+                _, wanted, allows = get_args(kind)
+                if isinstance(value, bool) or not (isinstance(value, int | float) and allows(value)):
+                    raise ReplayError(f"{owner}: {name} must be a number, {wanted}, but is {value!r}.")
+        low, high = getattr(self, "low", None), getattr(self, "high", None)
+        if low is not None and high is not None and low > high:
+            raise ReplayError(f"{owner}: low={low} is above high={high}. Swap them.")
 
 
 def check_choice(what: str, value: object, choices: Collection[str]) -> None:
@@ -14,31 +45,6 @@ def check_choice(what: str, value: object, choices: Collection[str]) -> None:
     close = get_close_matches(str(value).lower(), choices, n=1)
     hint = f" Did you mean {close[0]!r}?" if close else ""
     raise ReplayError(f"Unknown {what} {value!r}.{hint} Choose from: {', '.join(choices) or 'none'}.")
-
-
-def check_numbers(part: object, *names: str, above: float | None = None, optional: bool = False) -> None:
-    """Each named field is a number that is not negative, or is greater than `above` when that is given."""
-    for name in names:
-        value = getattr(part, name)
-        if value is None and optional:
-            continue
-        is_number = isinstance(value, (int, float)) and not isinstance(value, bool)
-        if not (is_number and (value >= 0 if above is None else value > above)):
-            wanted = "0 or more" if above is None else f"above {above}"
-            raise ReplayError(f"{type(part).__name__}: {name} must be a number, {wanted}, but is {value!r}.")
-
-
-def check_flags(part: object, *names: str) -> None:
-    for name in names:
-        if not isinstance(getattr(part, name), bool):
-            raise ReplayError(f"{type(part).__name__}: {name} must be true or false, but is {getattr(part, name)!r}.")
-
-
-def check_band(part: object, low: float | None, high: float | None) -> None:
-    check_numbers(part, "low", optional=True)
-    check_numbers(part, "high", above=0, optional=True)
-    if low is not None and high is not None and low > high:
-        raise ReplayError(f"{type(part).__name__}: low={low} is above high={high}. Swap them.")
 
 
 def check_tensor(name: str, value: Tensor, logprobs: Tensor, *, per_sequence: bool = False) -> None:

@@ -11,9 +11,9 @@ from replay.distributed import sum_over_ranks, world_size
 from replay.errors import ReplayError
 from replay.losses.aggregation import Totals, count
 from replay.losses.checks import check_tensor
-from replay.losses.inputs import Mismatch, compare
+from replay.losses.inputs import Mismatch, compare, with_token_axis
 from replay.losses.measures import mismatch_metrics, rejection_metrics, weight_metrics
-from replay.losses.recipe import Recipe, as_recipe, normalizes, weight_level
+from replay.losses.recipe import Recipe, as_recipe, normalizes, shrinks, weight_level
 from replay.losses.reductions import as_floats
 from replay.losses.rejection import Rule, rule_name
 from replay.losses.weights import Ratio
@@ -22,19 +22,12 @@ from replay.metrics import Metrics
 
 @dataclass(frozen=True)
 class Correction:
-    """What `correct` returns.
+    """What `correct` returns."""
 
-    Attributes:
-        weights: [B, C] importance weights, 0 where masked. Rejection does not change them.
-        keep: [B, C] bool, the live tokens that passed every rule.
-        metrics: The mismatch, and what the weight and each rule did.
-        counts: This micro-batch's part of the step, which `totals` adds up.
-    """
-
-    weights: Tensor
-    keep: Tensor
-    metrics: Metrics
-    counts: Totals
+    weights: Tensor  # [B, C] importance weights, 0 where masked; rejection does not change them
+    keep: Tensor  # [B, C] bool, the live tokens that passed every rule
+    metrics: Metrics  # the mismatch, and what the weight and each rule did
+    counts: Totals  # this micro-batch's part of the step, which `totals` adds up
 
 
 def correct(
@@ -72,11 +65,9 @@ def totals(masks: Tensor | Iterable[Tensor | Correction], *, group: "dist.Proces
     parts = [_local(part) for part in ([masks] if isinstance(masks, Tensor) else masks)]
     measured = all(part.weight_sum is not None for part in parts)
     sums = torch.stack([_as_vector(part) for part in parts]).sum(0) if parts else torch.zeros(4, dtype=torch.float64)
-    ranks = world_size(group)
     tokens, sequences, weight_sum, weight_count = sum_over_ranks(sums, group)
-    if not measured:
-        return Totals(tokens.long(), sequences.long(), ranks)
-    return Totals(tokens.long(), sequences.long(), ranks, weight_sum, weight_count)
+    weights = (weight_sum, weight_count) if measured else (None, None)
+    return Totals(tokens.long(), sequences.long(), world_size(group), *weights)
 
 
 def _local(part: Tensor | Correction) -> Totals:
@@ -128,7 +119,7 @@ def checked_mismatch(
 @torch.no_grad()
 def apply_rules(recipe: Recipe, m: Mismatch, totals: Totals | None) -> Correction:
     weights = _weights(recipe, m)
-    verdicts = {rule_name(rule): _verdict(rule, m) for rule in recipe.reject}
+    verdicts = {rule_name(rule): as_floats(_run(rule_name(rule), rule, m), m.live.dtype) for rule in recipe.reject}
     # Stays [B, 1], and so costs next to nothing, until a rule judges single tokens.
     kept = torch.ones_like(m.lengths)
     for verdict in verdicts.values():
@@ -151,12 +142,8 @@ def apply_rules(recipe: Recipe, m: Mismatch, totals: Totals | None) -> Correctio
     return Correction(weights, keep, metrics, counts)
 
 
-def shrinks(recipe: Recipe) -> bool:
-    return recipe.shrink_denominator and len(recipe.reject) > 0
-
-
 def mean_weight(step: Totals) -> Tensor:
-    """1 when every weight is next to nothing, since dividing would then only magnify noise."""
+    """The divisor for `normalize`. It is 1 when all weights are near 0, where dividing would magnify noise."""
     assert step.weight_sum is not None and step.weight_count is not None
     mean = step.weight_sum / step.weight_count.clamp(min=1)
     return torch.where(mean > 1e-8, mean, 1.0)
@@ -165,15 +152,12 @@ def mean_weight(step: Totals) -> Tensor:
 def _weights(recipe: Recipe, m: Mismatch) -> Tensor:
     if recipe.weight is None:
         return m.live
-    weights = _checked("weight", recipe.weight(m), m).to(m.live.dtype)
+    weights = _run("weight", recipe.weight, m).to(m.live.dtype)
     # Ours are finite in masked slots. A user's need not be.
     return weights * m.live if isinstance(recipe.weight, Ratio) else torch.where(m.mask, weights, 0.0)
 
 
-def _verdict(rule: Rule, m: Mismatch) -> Tensor:
-    return as_floats(_checked(rule_name(rule), rule(m), m), m.live.dtype)
-
-
-def _checked(name: str, result: Tensor, m: Mismatch) -> Tensor:
+def _run(name: str, part: Rule, m: Mismatch) -> Tensor:
+    result = part(m)
     check_tensor(f"The result of {name}", result, m.live, per_sequence=True)
-    return result[:, None] if result.ndim == 1 else result
+    return with_token_axis(result)

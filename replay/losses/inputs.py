@@ -1,7 +1,7 @@
 """What the parts of a loss read. Masked slots are zeroed here, before anything takes an `exp`."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, get_args
+from typing import TYPE_CHECKING, Literal
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from replay.losses.reductions import MAX_LOG_RATIO, MIN_LOGPROB, as_floats, clea
 if TYPE_CHECKING:
     from replay.logprobs import Members
 
-
+Level = Literal["token", "sequence", "geometric"]
 # One minus a float32 sum is rounding noise below this.
 MIN_TAIL = 1e-6
 
@@ -64,43 +64,23 @@ def live_members(members: "Members", mask: Tensor, dtype: torch.dtype) -> LiveMe
     )
 
 
-Level = Literal["token", "sequence", "geometric"]
-LEVELS = get_args(Level)
-
-
 @dataclass(frozen=True)
 class Mismatch:
-    """Trainer against sampler, for weights and rejection rules. No gradient; [B, C], 0 where masked, unless noted.
+    """Trainer against sampler, for weights and rejection rules. No gradient; [B, C], 0 where masked, unless noted."""
 
-    Attributes:
-        logprobs: The trainer's now.
-        trainer_logprobs: `old_logprobs` when they were given, otherwise `logprobs`.
-        sampler_logprobs: The sampler's.
-        raw_log_ratio: `trainer_logprobs - sampler_logprobs`.
-        log_ratio: The same, clamped to ±20.
-        ratio: `exp(log_ratio)`.
-        k3: `ratio - 1 - log_ratio`.
-        advantages: [B, C] or [B, 1].
-        mask: Bool. False also where the sampler's logprob is not finite.
-        live: `mask` as floats.
-        lengths: [B, 1], the live tokens of each sequence.
-        given: [B, 1], its tokens under the caller's mask, including those without a usable sampler logprob.
-        staleness: Weight versions between sampling and now, or None.
-    """
-
-    logprobs: Tensor
-    trainer_logprobs: Tensor
+    logprobs: Tensor  # the trainer's now
+    trainer_logprobs: Tensor  # `old_logprobs` when they were given, otherwise `logprobs`
     sampler_logprobs: Tensor
-    raw_log_ratio: Tensor
-    log_ratio: Tensor
-    ratio: Tensor
-    k3: Tensor
-    advantages: Tensor
-    mask: Tensor
-    live: Tensor
-    lengths: Tensor
-    given: Tensor
-    staleness: Tensor | None
+    raw_log_ratio: Tensor  # trainer_logprobs - sampler_logprobs
+    log_ratio: Tensor  # the same, clamped to ±20
+    ratio: Tensor  # exp(log_ratio)
+    k3: Tensor  # ratio - 1 - log_ratio
+    advantages: Tensor  # [B, C] or [B, 1]
+    mask: Tensor  # bool; False also where the sampler's logprob is not finite
+    live: Tensor  # `mask` as floats
+    lengths: Tensor  # [B, 1], the live tokens of each sequence
+    given: Tensor  # [B, 1], its tokens under the caller's mask, with or without a usable sampler logprob
+    staleness: Tensor | None  # weight versions between sampling and now
 
     def sequence_mean(self, values: Tensor) -> Tensor:
         """[B, 1], from values that are 0 where masked."""
@@ -120,27 +100,16 @@ class Mismatch:
 
 @dataclass(frozen=True)
 class Tokens:
-    """The policy against its anchor, for objectives. [B, C] unless noted; logprobs are 0 where masked.
+    """The policy against its anchor, for objectives. [B, C] unless noted; logprobs are 0 where masked."""
 
-    Attributes:
-        logprobs: The trainer's now, with gradient.
-        anchor_logprobs: `old_logprobs` when they were given, otherwise the sampler's.
-        log_ratio: `logprobs - anchor_logprobs` clamped to ±20, with gradient.
-        ratio: `exp(log_ratio)`, with gradient.
-        clamped: Bool. These tokens have no gradient through any of the above.
-        advantages: [B, C] or [B, 1].
-        mask: Bool, the tokens that count.
-        members: Both sides' probabilities over each token's support or top logprobs, or None.
-    """
-
-    logprobs: Tensor
-    anchor_logprobs: Tensor
-    log_ratio: Tensor
-    ratio: Tensor
-    clamped: Tensor
-    advantages: Tensor
-    mask: Tensor
-    members: LiveMembers | None
+    logprobs: Tensor  # the trainer's now, with gradient
+    anchor_logprobs: Tensor  # `old_logprobs` when they were given, otherwise the sampler's
+    log_ratio: Tensor  # logprobs - anchor_logprobs, clamped to ±20, with gradient
+    ratio: Tensor  # exp(log_ratio), with gradient
+    clamped: Tensor  # bool; these tokens have no gradient through any of the above
+    advantages: Tensor  # [B, C] or [B, 1]
+    mask: Tensor  # bool, the tokens that count
+    members: LiveMembers | None  # both sides' probabilities over each token's support or top logprobs
 
 
 @torch.no_grad()
@@ -163,7 +132,7 @@ def compare(
     trainer = current if old_logprobs is None else clean_logprobs(old_logprobs, mask, dtype)
     raw_log_ratio = trainer - sampler
     log_ratio = raw_log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
-    advantages = _with_token_axis(advantages).to(dtype)
+    advantages = with_token_axis(advantages).to(dtype)
     return Mismatch(
         logprobs=current,
         trainer_logprobs=trainer,
@@ -177,7 +146,7 @@ def compare(
         live=live,
         lengths=lengths,
         given=given,
-        staleness=None if staleness is None else torch.where(mask, _with_token_axis(staleness).to(dtype), 0.0),
+        staleness=None if staleness is None else torch.where(mask, with_token_axis(staleness).to(dtype), 0.0),
     )
 
 
@@ -193,5 +162,5 @@ def anchor(
     return Tokens(logprobs, anchor_logprobs, log_ratio, log_ratio.exp(), clamped, advantages, mask, members)
 
 
-def _with_token_axis(values: Tensor) -> Tensor:
+def with_token_axis(values: Tensor) -> Tensor:
     return values[:, None] if values.ndim == 1 else values

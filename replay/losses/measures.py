@@ -16,13 +16,7 @@ from replay.losses.inputs import LiveMembers, Mismatch, Tokens
 from replay.losses.objectives import Surrogate
 from replay.losses.reductions import MAX_LOG_RATIO, as_floats, dot, greatest, least, row_dot, row_sum
 from replay.metrics import Metrics
-from replay.metrics.catalog import (
-    LENGTH_STARTS,
-    LOG_RATIO_BINS_PER_SIDE,
-    LOG_RATIO_MIN_EXPONENT,
-    PROBABILITY_STARTS,
-    STALENESS_STARTS,
-)
+from replay.metrics.catalog import LENGTH_STARTS, LOG_RATIO_SIZES, PROBABILITY_STARTS, STALENESS_STARTS
 
 _LOG_PROBABILITY_STARTS = tuple(math.log(start) for start in PROBABILITY_STARTS)
 
@@ -71,8 +65,8 @@ def _float_bins(m: Mismatch) -> Tensor:
 def _over_tokens(lengths: ndarray, given: ndarray, sums: ndarray, bins: ndarray) -> Metrics:
     ratio, ratio_squares, excess, excess_squares, ratio_min, ratio_max, size, size_max, beyond_2 = sums
     tokens, by_sign = lengths.sum(), bins.reshape(2, 1024)
-    first = 4 * (127 + LOG_RATIO_MIN_EXPONENT)
-    last, first_clamped = first + LOG_RATIO_BINS_PER_SIDE - 1, np.float32(MAX_LOG_RATIO).view(np.int32) >> 21
+    edges = np.array([LOG_RATIO_SIZES[0], LOG_RATIO_SIZES[-2], MAX_LOG_RATIO], np.float32)
+    first, last, first_clamped = edges.view(np.int32) >> 21  # their bins, as in `_float_bins`
     negative, positive = np.column_stack([by_sign[:, first:last], by_sign[:, last:].sum(1)])
     return (
         Metrics.sum("mismatch/tokens", tokens)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from replay.errors import ReplayError
-from replay.losses.checks import check_band, check_choice, check_numbers
+from replay.losses.checks import AboveOne, Checked, NonNegative, Positive
 from replay.losses.inputs import MIN_TAIL, Tokens
 from replay.losses.reductions import MAX_LOG_RATIO, row_sum
 
@@ -32,36 +32,29 @@ class Reinforce:
 
 
 @dataclass(frozen=True)
-class PPO:
+class PPO(Checked):
     """`max(-A·r, -A·clamp(r, 1 - clip_low, 1 + clip_high))` (Schulman et al., 2017).
 
     `dual_clip` also caps `r` where `A < 0` (Ye et al., 2020).
     """
 
-    clip_low: float = 0.2
-    clip_high: float = 0.2
-    dual_clip: float | None = None
-
-    def __post_init__(self) -> None:
-        check_numbers(self, "clip_low", "clip_high")
-        check_numbers(self, "dual_clip", above=1, optional=True)
+    clip_low: NonNegative = 0.2
+    clip_high: NonNegative = 0.2
+    dual_clip: AboveOne | None = None
 
     def __call__(self, t: Tokens) -> Surrogate:
         return _pessimistic(t.ratio, t.advantages, 1 - self.clip_low, 1 + self.clip_high, self.dual_clip)
 
 
 @dataclass(frozen=True)
-class GSPO:
+class GSPO(Checked):
     """PPO on `s`, the geometric mean of `r` over the sequence (Zheng et al., 2025).
 
     Written per token as `sg(s)·p / sg(p)`, so advantages and weights may vary inside a sequence.
     """
 
-    clip_low: float = 3e-4
-    clip_high: float = 4e-4
-
-    def __post_init__(self) -> None:
-        check_numbers(self, "clip_low", "clip_high")
+    clip_low: NonNegative = 3e-4
+    clip_high: NonNegative = 4e-4
 
     def __call__(self, t: Tokens) -> Surrogate:
         mean_log_ratio = row_sum(t.log_ratio.detach()) / row_sum(t.mask).clamp(min=1)
@@ -70,15 +63,11 @@ class GSPO:
 
 
 @dataclass(frozen=True)
-class CISPO:
+class CISPO(Checked):
     """`-A·sg(clamp(r, low, high))·log p` (MiniMax-M1, 2025). A clipped token keeps its gradient."""
 
-    low: float = 0.0
-    high: float = 5.0
-
-    def __post_init__(self) -> None:
-        check_numbers(self, "low", "high")
-        check_band(self, self.low, self.high)
+    low: NonNegative = 0.0
+    high: Positive = 5.0
 
     def __call__(self, t: Tokens) -> Surrogate:
         ratio = t.ratio.detach()
@@ -87,14 +76,11 @@ class CISPO:
 
 
 @dataclass(frozen=True)
-class SAPO:
+class SAPO(Checked):
     """`-A·(4 / τ)·sigmoid(τ·(r - 1))`, a smooth gate in place of a clip (Gao et al., 2025). τ follows A's sign."""
 
-    tau_positive: float = 1.0
-    tau_negative: float = 1.05
-
-    def __post_init__(self) -> None:
-        check_numbers(self, "tau_positive", "tau_negative", above=0)
+    tau_positive: Positive = 1.0
+    tau_negative: Positive = 1.05
 
     def __call__(self, t: Tokens) -> Surrogate:
         tau = torch.full_like(t.advantages, self.tau_negative).masked_fill(t.advantages > 0, self.tau_positive)
@@ -103,24 +89,19 @@ class SAPO:
 
 
 @dataclass(frozen=True)
-class DPPO:
+class DPPO(Checked):
     """`-A·r`, dropping tokens that are already far from the anchor and would move further (Qi et al., 2026).
 
     A token is dropped when its divergence exceeds `delta_high` with `A > 0` and `p > b`, or `delta_low` with `A < 0`
     and `p < b`. `tv` and `kl` compare two outcomes: the sampled token and all others. The `topk_` forms give each
-    member of the support or top logprobs an outcome of its own. With `cap`,
-    a kept token's loss is `-A·sg(min(r, cap))·log p`.
+    member of the support or top logprobs an outcome of its own. With `cap`, a kept token's loss is
+    `-A·sg(min(r, cap))·log p`.
     """
 
     divergence: Literal["tv", "kl", "topk_tv", "topk_kl"] = "tv"
-    delta_low: float = 0.2
-    delta_high: float = 0.2
-    cap: float | None = None
-
-    def __post_init__(self) -> None:
-        check_choice("DPPO divergence", self.divergence, ("tv", "kl", "topk_tv", "topk_kl"))
-        check_numbers(self, "delta_low", "delta_high")
-        check_numbers(self, "cap", above=0, optional=True)
+    delta_low: NonNegative = 0.2
+    delta_high: NonNegative = 0.2
+    cap: Positive | None = None
 
     @property
     def needs_members(self) -> bool:
@@ -139,13 +120,10 @@ class DPPO:
 
 
 @dataclass(frozen=True)
-class IPO:
+class IPO(Checked):
     """`-A·r` where `|p - b| ≤ delta`, whatever the sign of A (prime-rl's `ipo`)."""
 
-    delta: float = 0.1
-
-    def __post_init__(self) -> None:
-        check_numbers(self, "delta")
+    delta: NonNegative = 0.1
 
     def __call__(self, t: Tokens) -> Surrogate:
         return _dropping(t, (t.logprobs.detach().exp() - t.anchor_logprobs.exp()).abs() > self.delta)
@@ -187,7 +165,7 @@ OBJECTIVES = {"ppo": PPO, "reinforce": Reinforce, "gspo": GSPO, "cispo": CISPO, 
 
 
 @dataclass(frozen=True)
-class ReferenceKL:
+class ReferenceKL(Checked):
     """Adds `coef` times an estimate of KL(policy ‖ reference). Importance weights do not scale it.
 
     With `u = log p - log ref`, clamped to ±20, and on-policy samples:
@@ -201,14 +179,12 @@ class ReferenceKL:
     `cap` bounds k3 from above; a capped token has no gradient through k3.
     """
 
-    coef: float = 0.001
+    coef: NonNegative = 0.001
     estimator: Literal["k1", "k2", "k3", "k3+", "unbiased"] = "k3"
-    cap: float | None = None
+    cap: Positive | None = None
 
     def __post_init__(self) -> None:
-        check_numbers(self, "coef")
-        check_numbers(self, "cap", above=0, optional=True)
-        check_choice("KL estimator", self.estimator, ("k1", "k2", "k3", "k3+", "unbiased"))
+        super().__post_init__()
         if self.cap is not None and self.estimator in ("k1", "k2"):
             raise ReplayError(f"ReferenceKL: cap bounds k3, which estimator={self.estimator!r} does not use. Unset it.")
 

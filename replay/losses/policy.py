@@ -9,17 +9,16 @@ from torch import Tensor
 from replay.errors import ReplayError
 from replay.losses.aggregation import Totals, aggregate
 from replay.losses.checks import check_tensor
-from replay.losses.correction import Correction, apply_rules, checked_mismatch, mean_weight, shrinks
+from replay.losses.correction import Correction, apply_rules, checked_mismatch, mean_weight
 from replay.losses.inputs import MIN_TAIL, LiveMembers, Tokens, anchor, compare, live_members
 from replay.losses.measures import member_metrics, objective_metrics
 from replay.losses.objectives import ReferenceKL, Reinforce, Surrogate
-from replay.losses.recipe import Recipe, as_recipe, normalizes
+from replay.losses.recipe import Recipe, as_recipe, normalizes, shrinks
 from replay.losses.reductions import clean_logprobs, row_sum
 from replay.metrics import Metrics
 
 if TYPE_CHECKING:
     from replay.logprobs import Members
-
 
 _MEASURE_ONLY = ReferenceKL(coef=0.0)
 # Beyond top logprobs lie many rare tokens, not one common one. That matters to rules that look at probabilities.
@@ -28,21 +27,13 @@ _LOG_TAIL_TOKENS = 10.0
 
 @dataclass(frozen=True)
 class LossOutput:
-    """What `policy_loss` returns.
+    """What `policy_loss` returns."""
 
-    Attributes:
-        loss: The scalar to call `backward` on.
-        metrics: The mismatch, and what each part of the recipe did.
-        per_token: [B, C] losses before aggregation, without gradient.
-        weights: [B, C] importance weights, 0 where masked.
-        keep: [B, C] bool, the live tokens that passed every rejection rule.
-    """
-
-    loss: Tensor
-    metrics: Metrics
-    per_token: Tensor
-    weights: Tensor
-    keep: Tensor
+    loss: Tensor  # the scalar to call `backward` on
+    metrics: Metrics  # the mismatch, and what each part of the recipe did
+    per_token: Tensor  # [B, C] losses before aggregation, without gradient
+    weights: Tensor  # [B, C] importance weights, 0 where masked
+    keep: Tensor  # [B, C] bool, the live tokens that passed every rejection rule
 
 
 def policy_loss(
@@ -82,7 +73,8 @@ def policy_loss(
     """
     recipe = as_recipe(recipe)
     m = checked_mismatch(recipe, logprobs, sampler_logprobs, advantages, mask, old_logprobs, staleness, totals)
-    _check_members(members, logprobs)
+    if members is not None:
+        _check_members(members, logprobs)
     _check_anchor(recipe, old_logprobs, members)
     _check_penalty_inputs(recipe, logprobs, ref_logprobs, entropy)
     correction = apply_rules(recipe, m, totals)
@@ -141,9 +133,7 @@ def _add_penalties(
     return loss, metrics
 
 
-def _check_members(members: "Members | None", logprobs: Tensor) -> None:
-    if members is None:
-        return
+def _check_members(members: "Members", logprobs: Tensor) -> None:
     if not hasattr(members, "has_sampler_logprobs"):
         raise ReplayError(f"members must be what score returns as .members, but is a {type(members).__name__}.")
     if members.shape is not None and members.shape != tuple(logprobs.shape):

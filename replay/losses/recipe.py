@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from replay.errors import ReplayError
-from replay.losses.advantages import METHODS, Method
-from replay.losses.aggregation import AGGREGATIONS, Aggregation
-from replay.losses.checks import check_choice, check_flags, check_numbers
+from replay.losses.advantages import Method
+from replay.losses.aggregation import Aggregation
+from replay.losses.checks import Checked, NonNegative, Positive, check_choice
 from replay.losses.inputs import Level, Mismatch, Tokens
 from replay.losses.objectives import CISPO, DPPO, GSPO, IPO, OBJECTIVES, PPO, SAPO, ReferenceKL, Reinforce, Surrogate
 from replay.losses.rejection import RULES, Rule, Stale, allows_centering, rule_name
@@ -22,44 +22,28 @@ _DEFAULT_OBJECTIVE = PPO()
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe:
+class Recipe(Checked):
     """A loss as plain, immutable settings: `aggregate(keep · weight · objective + penalties)`.
 
-    Attributes:
-        objective: The per-token loss, or your own function from `Tokens` to [B, C].
-        weight: The importance weight, or your own function from `Mismatch` to [B, C] or [B, 1].
-        reject: Rules that a token must all pass, or your own functions from `Mismatch` to a bool mask of what to keep.
-        shrink_denominator: True treats rejected tokens as padding: they leave the denominators and the penalties.
-            False only zeroes their objective.
-        centering: Subtract the sampler's expectation of the gradient, over each token's support or top logprobs.
-        aggregation: How per-token losses become one number.
-        max_length: The constant that `seq-mean-token-sum-norm` divides by. Set it to the generation budget.
-        kl: A penalty for leaving the reference model.
-        ratio_penalty: The coefficient of `(log r)²`, a penalty for leaving the anchor.
-        entropy_bonus: The coefficient of the entropy, which is subtracted.
-        advantages: The `method` of `group_advantages` that goes with this recipe. `policy_loss` does not read it.
+    Each part may be your own function, which returns [B, C]; a weight or a rule may also return [B, 1].
     """
 
-    objective: Callable[[Tokens], Surrogate | Tensor] = _DEFAULT_OBJECTIVE
-    weight: Callable[[Mismatch], Tensor] | None = None
-    reject: Sequence[Rule] = ()
-    shrink_denominator: bool = False
-    centering: bool = False
+    objective: Callable[[Tokens], Surrogate | Tensor] = _DEFAULT_OBJECTIVE  # the per-token loss
+    weight: Callable[[Mismatch], Tensor] | None = None  # the importance weight
+    reject: Sequence[Rule] = ()  # a token must pass them all, or it loses its objective
+    shrink_denominator: bool = False  # rejected tokens also leave the denominators and the penalties, like padding
+    centering: bool = False  # subtract the sampler's expected gradient over each token's support or top logprobs
     aggregation: Aggregation = "token-mean"
-    max_length: int = 1024
-    kl: ReferenceKL | None = None
-    ratio_penalty: float = 0.0
-    entropy_bonus: float = 0.0
-    advantages: Method = "grpo"
+    max_length: Positive = 1024  # the divisor of `seq-mean-token-sum-norm`: set it to the generation budget
+    kl: ReferenceKL | None = None  # a penalty for leaving the reference model
+    ratio_penalty: NonNegative = 0.0  # times `(log r)²`, a penalty for leaving the anchor
+    entropy_bonus: NonNegative = 0.0  # times the entropy, which is subtracted
+    advantages: Method = "grpo"  # the `method` for `group_advantages`; `policy_loss` does not read it
 
     def __post_init__(self) -> None:
         _check_parts(self)
         object.__setattr__(self, "reject", tuple(self.reject))
-        check_flags(self, "shrink_denominator", "centering")
-        check_choice("aggregation", self.aggregation, AGGREGATIONS)
-        check_choice("advantage method", self.advantages, METHODS)
-        check_numbers(self, "max_length", above=0)
-        check_numbers(self, "ratio_penalty", "entropy_bonus")
+        super().__post_init__()
         if self.centering:
             _check_centering(self)
         if self.needs_members and self.needs_old_logprobs:
@@ -95,7 +79,7 @@ class Recipe:
     @property
     def needs_prepass(self) -> bool:
         """A split step needs `totals` of every micro-batch's `correct(...)`, not of its mask."""
-        return normalizes(self) or (self.shrink_denominator and len(self.reject) > 0)
+        return normalizes(self) or shrinks(self)
 
     @property
     def ignores_zero_advantages(self) -> bool:
@@ -106,6 +90,10 @@ class Recipe:
 
 def normalizes(recipe: Recipe) -> bool:
     return isinstance(recipe.weight, Ratio) and recipe.weight.normalize
+
+
+def shrinks(recipe: Recipe) -> bool:
+    return recipe.shrink_denominator and len(recipe.reject) > 0
 
 
 def weight_level(recipe: Recipe) -> Level:
@@ -196,8 +184,8 @@ def preset(name: str = "ppo", /, **overrides: Any) -> Recipe:
             overrides[field] = _part(field, overrides[field], kinds, getattr(base, field))
     if "reject" in overrides:
         rules = overrides["reject"] or ()
-        rules = [rules] if isinstance(rules, (str, Mapping)) or callable(rules) else rules
-        if isinstance(rules, (list, tuple)):
+        rules = [rules] if isinstance(rules, str | Mapping) or callable(rules) else rules
+        if isinstance(rules, list | tuple):
             overrides["reject"] = [_part("rejection rule", rule, RULES, None) for rule in rules]
     if isinstance(overrides.get("kl"), Mapping):
         overrides["kl"] = replace(base.kl or ReferenceKL(), **_settings(ReferenceKL, overrides["kl"]))

@@ -10,37 +10,29 @@ from typing import Literal
 
 from torch import Tensor
 
-from replay.losses.checks import check_band, check_choice, check_numbers
-from replay.losses.inputs import LEVELS, Level, Mismatch
+from replay.losses.checks import Checked, NonNegative, Positive
+from replay.losses.inputs import Level, Mismatch
 from replay.losses.reductions import row_max, row_sum, within
 
 Rule = Callable[[Mismatch], Tensor]
 
 
 @dataclass(frozen=True)
-class RatioBand:
+class RatioBand(Checked):
     """Keep `low ≤ ratio ≤ high`. This is rejection on k1: per token, summed or averaged, as `level` says."""
 
-    low: float | None = 0.5
-    high: float | None = 2.0
+    low: NonNegative | None = 0.5
+    high: Positive | None = 2.0
     level: Level = "token"
-
-    def __post_init__(self) -> None:
-        check_band(self, self.low, self.high)
-        check_choice("RatioBand level", self.level, LEVELS)
 
     def __call__(self, m: Mismatch) -> Tensor:
         return within(m.ratio_at(self.level), self.low, self.high)
 
 
 @dataclass(frozen=True)
-class _Divergence:
-    high: float
+class _Divergence(Checked):
+    high: NonNegative
     scope: Literal["token", "seq_sum", "seq_mean", "seq_max"] = "token"
-
-    def __post_init__(self) -> None:
-        check_numbers(self, "high")
-        check_choice(f"{type(self).__name__} scope", self.scope, ("token", "seq_sum", "seq_mean", "seq_max"))
 
     def _keep(self, estimates: Tensor, m: Mismatch) -> Tensor:
         if self.scope != "token":
@@ -65,14 +57,11 @@ class K3(_Divergence):
 
 
 @dataclass(frozen=True)
-class Veto:
+class Veto(Checked):
     """Drop a sequence if the unclamped ratio of any one token is outside `[low, high]`."""
 
-    low: float | None = 1e-4
-    high: float | None = None
-
-    def __post_init__(self) -> None:
-        check_band(self, self.low, self.high)
+    low: NonNegative | None = 1e-4
+    high: Positive | None = None
 
     def __call__(self, m: Mismatch) -> Tensor:
         low, high = (math.log(bound) if bound else None for bound in (self.low, self.high))
@@ -80,31 +69,24 @@ class Veto:
 
 
 @dataclass(frozen=True)
-class OffPolicySequence:
+class OffPolicySequence(Checked):
     """Drop negative advantages where the sequence's mean of `log q - log p` exceeds `delta` (DeepSeek-V3.2).
 
     `p` is the trainer's probability now, even when `old_logprobs` are given.
     """
 
-    delta: float
-
-    def __post_init__(self) -> None:
-        check_numbers(self, "delta")
+    delta: NonNegative
 
     def __call__(self, m: Mismatch) -> Tensor:
         return (m.advantages >= 0) | (m.sequence_mean(m.sampler_logprobs - m.logprobs) <= self.delta)
 
 
 @dataclass(frozen=True)
-class Stale:
+class Stale(Checked):
     """Drop tokens sampled more than `max_age` weight versions ago, or every sequence that holds one."""
 
-    max_age: int
+    max_age: NonNegative
     scope: Literal["token", "sequence"] = "token"
-
-    def __post_init__(self) -> None:
-        check_numbers(self, "max_age")
-        check_choice("Stale scope", self.scope, ("token", "sequence"))
 
     def __call__(self, m: Mismatch) -> Tensor:
         assert m.staleness is not None

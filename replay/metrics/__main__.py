@@ -2,8 +2,7 @@
 
 import sys
 
-from replay.metrics.catalog import ENTRIES
-from replay.metrics.entry import Entry
+from replay.metrics.catalog import ENTRIES, Entry
 
 _INTRODUCTION = """\
 # Metrics
@@ -32,14 +31,13 @@ assert metrics.reduce() == {"my/length": 12.5}  # over all ranks
 | `Metrics.later(finish, *tensors)` | Keys that `finish` computes from float64 arrays, when they are read. |
 | `replay.metrics.REGISTRY`, `describe(key)` | The tables below, as data. |
 
-- **Ratio** means the trainer's probability of the sampled token over the sampler's. The trainer's side is
-  `old_logprobs` when you pass them. Means are over tokens unless they say otherwise.
-- A recipe reports the same keys on every step. A key with nothing to measure reads as its neutral value: 1 for ratios,
-  weights and effective sample sizes, and 0 for most others. A NaN from the model stays NaN.
-- Log ratios are clamped to ±20 before any `exp`. Quantiles come from a histogram with four bins per power of two of
-  the log ratio, so a quantile's logarithm is within 25% of the true one, or within 3e-5 near 0.
-- Healthy ranges are rules of thumb for a sampler with the trainer's weights. A stale or quantised sampler can leave
-  them and still train well.
+- **Ratio** is the trainer's probability of the sampled token (`old_logprobs`, if given) over the sampler's. **Signal**
+  is the sum of absolute advantages over tokens. Means are over tokens unless they say otherwise.
+- A recipe reports the same keys on every step. With nothing to measure, ratios, weights and effective sample sizes
+  read 1, and most other keys 0. A NaN from the model stays NaN.
+- Log ratios are clamped to ±20 before any `exp`. Quantiles come from a histogram with four bins per power of two, so
+  their logarithms are within 25% of the true ones, or within 3e-5 near 0.
+- Healthy ranges are rules of thumb for equal weights. A stale or quantised sampler can leave them and still train well.
 - [Losses](losses.md#coming-from-verl-or-trl) maps verl's and TRL's metric names to these.
 """
 

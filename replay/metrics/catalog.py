@@ -1,51 +1,96 @@
 """Every key that the toolkit reports. The docs and the dashboards are generated from here."""
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import lru_cache
+from typing import Any, Literal
 
-from replay.metrics.entry import Entry, Histogram
+Reduction = Literal["mean", "sum", "max", "min", "ess", "histogram", "quantile", "table", "derived"]
 
 # Where each bucket after the first begins.
 LENGTH_STARTS = (16, 64, 256, 1024, 4096)
 PROBABILITY_STARTS = (0.01, 0.1, 0.5, 0.9)
 STALENESS_STARTS = (1, 2, 4, 8)
 
-LENGTH_LABELS = ("0000-0015", "0016-0063", "0064-0255", "0256-1023", "1024-4095", "4096-up")
+_LENGTH_LABELS = ("0000-0015", "0016-0063", "0064-0255", "0256-1023", "1024-4095", "4096-up")
 _PROBABILITY_LABELS = ("00-01pct", "01-10pct", "10-50pct", "50-90pct", "90-100pct")
 _STALENESS_LABELS = ("0", "1", "2-3", "4-7", "8-up")
 
 # Four bins per power of two, from 2**-16 up to the clamp at 20, on either side of one bin around 0.
-LOG_RATIO_MIN_EXPONENT = -16
-LOG_RATIO_BINS_PER_SIDE = 81
-_SIZES = [2.0 ** (LOG_RATIO_MIN_EXPONENT + i // 4) * (1 + i % 4 / 4) for i in range(LOG_RATIO_BINS_PER_SIDE + 1)]
-_LOG_RATIO_EDGES = (*(-size for size in reversed(_SIZES)), *_SIZES)
+LOG_RATIO_SIZES = [2.0 ** (i // 4 - 16) * (1 + i % 4 / 4) for i in range(82)]
+_LOG_RATIO_EDGES = (*(-size for size in reversed(LOG_RATIO_SIZES)), *LOG_RATIO_SIZES)
+_NONE = (None, 0.0)  # the healthy range of what should never happen
+
+
+@dataclass(frozen=True)
+class Histogram:
+    """`counts[i]` values fell between `edges[i]` and `edges[i + 1]`."""
+
+    edges: tuple[float, ...]
+    counts: tuple[float, ...]
+
+    def quantile(self, share: float) -> float:
+        """Interpolates linearly inside the bin that holds the quantile. An empty histogram gives 0."""
+        remaining = share * sum(self.counts)
+        for low, high, count in zip(self.edges, self.edges[1:], self.counts, strict=False):
+            if count and remaining <= count:
+                return low + (high - low) * remaining / count
+            remaining -= count
+        return 0.0
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One key of the registry, or a family of keys when `key` holds a `*`."""
+
+    key: str  # `section/name`; a `*` stands for a bucket's label, a layer's number or a name that the user chose
+    meaning: str  # for the docs and the dashboards
+    reduction: Reduction = "mean"  # how micro-batches and ranks combine
+    healthy: tuple[float | None, float | None] = (None, None)  # inclusive bounds; outside them a run deserves a look
+    neutral: float = 0.0  # reported when nothing was measured
+    labels: tuple[str, ...] = ()  # what replaces the `*` for each bucket; 00, 01, ... without them
+    edges: tuple[float, ...] = ()  # of a histogram's bins
+    source: str | None = None  # the histogram or table that a `quantile` or `derived` value is read from
+    read: Callable[[Any], float] | None = None  # turns that `Histogram`, or the table's rows, into the value
+
+    def is_healthy(self, value: float) -> bool:
+        low, high = self.healthy
+        return (low is None or value >= low) and (high is None or value <= high)
+
+    def bucket_key(self, index: int) -> str:
+        return self.key.replace("*", self.labels[index] if self.labels else f"{index:02d}")
 
 
 def _ratio_quantile(percent: int) -> Entry:
     def read(histogram: Histogram) -> float:
         return math.exp(histogram.quantile(percent / 100))
 
-    meaning = f"Percentile {percent} of the token ratios, read from the histogram."
-    return Entry(
-        f"mismatch/ratio_p{percent:02d}", meaning, "quantile", neutral=1, source="mismatch/log_ratio", read=read
-    )
+    key, meaning = f"mismatch/ratio_p{percent:02d}", f"Percentile {percent} of the token ratios, from the histogram."
+    return Entry(key, meaning, "quantile", neutral=1, source="mismatch/log_ratio", read=read)
 
 
 def _by(axis: str, what: str, labels: tuple[str, ...]) -> tuple[Entry, ...]:
     return (
         Entry(f"mismatch_by_{axis}/k1_*", f"k1 by {what}.", labels=labels),
         Entry(f"mismatch_by_{axis}/k3_*", f"k3 by {what}.", labels=labels),
-        Entry(
-            f"mismatch_by_{axis}/share_*",
-            "Share of tokens in each bucket. At 0, its k1 and k3 mean nothing.",
-            labels=labels,
-        ),
+        Entry(f"mismatch_by_{axis}/share_*", "Share of tokens. At 0, k1 and k3 mean nothing.", labels=labels),
     )
 
 
-# Keys that compare the sampler with the trainer. The ratio is the trainer's probability over the sampler's.
-_MISMATCH = (
+def _max_load(counts: list[list[float]]) -> float:
+    loads = [max(layer) * len(layer) / sum(layer) for layer in counts if any(layer)]
+    return sum(loads) / len(loads) if loads else 1.0
+
+
+def _unused_share(counts: list[list[float]]) -> float:
+    experts = [count for layer in counts if any(layer) for count in layer]
+    return experts.count(0) / len(experts) if experts else 0.0
+
+
+ENTRIES: tuple[Entry, ...] = (
+    # The sampler against the trainer. The ratio is the trainer's probability over the sampler's.
     Entry(
         "mismatch/k1",
         "Mean of -log ratio: the bias. Truncation that is not replayed shows here, but hardly in k3.",
@@ -64,30 +109,14 @@ _MISMATCH = (
     ),
     Entry("mismatch/chi2_token", "Mean of ratio² - 1: the variance that token weights add.", healthy=(None, 0.1)),
     Entry("mismatch/chi2_sequence", "The same for each sequence's product of ratios. It grows with length."),
-    Entry(
-        "mismatch/ess",
-        "Effective sample size of the token ratios, as a share of the tokens.",
-        "ess",
-        (0.9, None),
-        neutral=1,
-    ),
-    Entry(
-        "mismatch/sequence_ess",
-        "Effective sample size of the sequence ratios, as a share of the sequences.",
-        "ess",
-        neutral=1,
-    ),
+    Entry("mismatch/ess", "Effective sample size of the token ratios, per token.", "ess", (0.9, None), neutral=1),
+    Entry("mismatch/sequence_ess", "Effective sample size of the sequence ratios, per sequence.", "ess", neutral=1),
     Entry("mismatch/abs_log_ratio_mean", "Mean of the absolute log ratio.", healthy=(None, 0.1)),
     Entry("mismatch/abs_log_ratio_max", "Largest absolute log ratio, unclamped.", "max"),
     Entry("mismatch/ratio_min", "Smallest token ratio.", "min", neutral=1),
     *(_ratio_quantile(percent) for percent in (1, 10, 50, 90, 99)),
     Entry("mismatch/ratio_max", "Largest token ratio.", "max", neutral=1),
-    Entry(
-        "mismatch/log_ratio",
-        "Counts of the token log ratios, in `reduce().histograms`.",
-        "histogram",
-        edges=_LOG_RATIO_EDGES,
-    ),
+    Entry("mismatch/log_ratio", "Token log ratios, in `reduce().histograms`.", "histogram", edges=_LOG_RATIO_EDGES),
     Entry("mismatch/beyond_2_share", "Share of tokens whose ratio is above 2 or below 1/2.", healthy=(None, 0.01)),
     Entry("mismatch/log_ppl_gap", "Trainer's log perplexity minus the sampler's, averaged over sequences."),
     Entry("mismatch/log_ppl_gap_abs", "Absolute value of that gap, averaged over sequences.", healthy=(None, 0.05)),
@@ -98,37 +127,18 @@ _MISMATCH = (
     Entry("mismatch/sampler_ppl", "Sampler's perplexity, averaged over sequences.", neutral=1),
     Entry("mismatch/trainer_log_ppl", "Trainer's log perplexity, averaged over sequences."),
     Entry("mismatch/sampler_log_ppl", "Sampler's log perplexity, averaged over sequences."),
-    Entry(
-        "mismatch/support_kl",
-        "Exact KL(sampler ‖ trainer), over supports whose members all have a sampler logprob.",
-        healthy=(None, 0.01),
-    ),
+    Entry("mismatch/support_kl", "Exact KL(sampler ‖ trainer) over fully recorded supports.", healthy=(None, 0.01)),
     Entry("mismatch/support_tv", "Exact total variation distance over the same supports.", healthy=(None, 0.05)),
-    Entry(
-        "mismatch/head_mass",
-        "Sampler's probability inside its top logprobs. Centering approximates the rest.",
-        neutral=1,
-    ),
+    Entry("mismatch/head_mass", "Sampler's mass in its top logprobs. Centering approximates the rest.", neutral=1),
     Entry("mismatch/staleness_mean", "Weight versions between sampling a token and training on it."),
     Entry("mismatch/staleness_max", "The most such versions for any token.", "max"),
     Entry("mismatch/tokens", "Tokens that these metrics cover.", "sum"),
-    Entry("mismatch/clamped_tokens", "Tokens whose log ratio was beyond ±20 and was clamped.", "sum", (None, 0)),
-    Entry(
-        "mismatch/unusable_tokens",
-        "Unmasked tokens left out because the sampler's logprob was not finite.",
-        "sum",
-        (None, 0),
-    ),
-    *_by("position", "position in the completion", LENGTH_LABELS),
+    Entry("mismatch/clamped_tokens", "Tokens whose log ratio was beyond ±20 and was clamped.", "sum", _NONE),
+    Entry("mismatch/unusable_tokens", "Tokens left out for a sampler logprob that is not finite.", "sum", _NONE),
+    *_by("position", "position in the completion", _LENGTH_LABELS),
     *_by("probability", "the sampler's probability of the token", _PROBABILITY_LABELS),
     *_by("staleness", "weight versions since sampling", _STALENESS_LABELS),
-)
-
-
-_NONE = (None, 0.0)
-
-# Keys reported by `score`.
-_SCORING = (
+    # Keys reported by `score`.
     Entry("policy/entropy", "Entropy of the distribution that was scored, in nats per token."),
     Entry("support/replayed_share", "Share of tokens whose softmax ran over the recorded support."),
     Entry("support/rebuilt_share", "Share of tokens whose truncation was rebuilt from the trainer's logits."),
@@ -137,15 +147,8 @@ _SCORING = (
         "Share of tokens sampled under truncation but scored over the full vocabulary. Their ratios are biased low.",
         healthy=_NONE,
     ),
-    Entry(
-        "support/sampled_added_share",
-        "Share of rebuilt supports that lacked the sampled token, which was then added.",
-        healthy=(None, 0.02),
-    ),
-    Entry(
-        "support/single_share",
-        "Share of tokens with a support of one. They have ratio 1 and no gradient, so they dilute every mean.",
-    ),
+    Entry("support/sampled_added_share", "Share of rebuilt supports that had to add the token.", healthy=(None, 0.02)),
+    Entry("support/single_share", "Share of tokens with a support of one: ratio 1, no gradient. They dilute means."),
     Entry("support/size", "Mean size of the replayed and rebuilt supports."),
     Entry("support/size_max", "Size of the largest replayed or rebuilt support.", "max"),
     Entry(
@@ -153,39 +156,14 @@ _SCORING = (
         "Share of tokens whose sampler logprob leaves out temperature, truncation or penalties that shaped the draw.",
         healthy=_NONE,
     ),
-    Entry(
-        "fallback/unusable_logprobs",
-        "Tokens masked out because the sampler's logprob was null, NaN, infinite or -9999.",
-        "sum",
-        healthy=_NONE,
-    ),
+    Entry("fallback/unusable_logprobs", "Tokens masked for a null, NaN, infinite or -9999 logprob.", "sum", _NONE),
     Entry("fallback/padded_layout", "1 if the model failed the check for packing, so batches were padded.", "max"),
     Entry("fallback/unseen_routers", "1 if routers could not be intercepted, so `routing/` is missing.", "max"),
     Entry("fallback/own_head", "1 if the model's head could not be replaced, so it computed every logit.", "max"),
-    Entry(
-        "fallback/torch_kernels", "1 if a GPU ran without the Triton kernels: missing, or failed their check.", "max"
-    ),
-)
-
-
-def _max_load(counts: list[list[float]]) -> float:
-    loads = [max(layer) * len(layer) / sum(layer) for layer in counts if any(layer)]
-    return sum(loads) / len(loads) if loads else 1.0
-
-
-def _unused_share(counts: list[list[float]]) -> float:
-    experts = [count for layer in counts if any(layer) for count in layer]
-    return experts.count(0) / len(experts) if experts else 0.0
-
-
-# Keys reported by forcing or recording routes.
-_ROUTING = (
+    Entry("fallback/torch_kernels", "1 if a GPU's Triton kernels were missing or failed their check.", "max"),
+    # Keys reported by forcing or recording routes.
     Entry("routing/replayed_share", "Share of (token, MoE layer) pairs whose experts were forced to the record."),
-    Entry(
-        "routing/disagreement",
-        "Share of the replayed pairs where the trainer's router would have chosen another set of experts.",
-        healthy=(None, 0.5),
-    ),
+    Entry("routing/disagreement", "Share of forced pairs whose router prefers other experts.", healthy=(None, 0.5)),
     Entry("routing/disagreement/layer_*", "The same in one decoder layer; 0 in a dense one.", healthy=(None, 0.75)),
     Entry("routing/token_disagreement", "Share of the replayed tokens with a disagreement in at least one layer."),
     Entry("routing/entropy", "Mean entropy of the routers' distributions over experts, in nats."),
@@ -205,32 +183,26 @@ _ROUTING = (
         source="routing/expert_counts",
         read=_unused_share,
     ),
-)
-
-
-# Keys that say what the loss did. "Signal" is the sum of |advantage| over tokens.
-_LOSS = (
+    # Keys that say what the loss did.
     Entry("loss/total", "The step's loss. If sequences were counted but never scored, the loss over the others."),
     Entry("loss/clip_share", "Share of tokens that the objective clipped or dropped.", healthy=(None, 0.2)),
     Entry("loss/clip_positive_share", "Share of tokens clipped with a positive advantage."),
     Entry("loss/clip_negative_share", "Share of tokens clipped with a negative advantage, dual clip included."),
     Entry("loss/anchor_k1", "Mean of -log r: how far the policy is from the objective's anchor."),
-    Entry("loss/clamped_tokens", "Tokens with no gradient because log r was beyond ±20.", "sum", (None, 0)),
+    Entry("loss/clamped_tokens", "Tokens with no gradient because log r was beyond ±20.", "sum", _NONE),
     Entry("loss/reference_kl", "Token mean of the recipe's estimate of KL to the reference (k3 if it has none)."),
     Entry("loss/centering_abs_mean", "Mean size of the score-centering term, before the advantage."),
-    Entry("loss/uncentered_share", "Share of tokens that centering skipped for want of members.", healthy=(None, 0)),
+    Entry("loss/uncentered_share", "Share of tokens that centering skipped for want of members.", healthy=_NONE),
     Entry("weight/mean", "Token mean of the importance weight, before normalisation.", healthy=(0.5, 2), neutral=1),
     Entry("weight/min", "Smallest weight.", "min", neutral=1),
     Entry("weight/max", "Largest weight.", "max", neutral=1),
-    Entry(
-        "weight/ess", "Effective sample size of the weights, as a share of the tokens.", "ess", (0.5, None), neutral=1
-    ),
+    Entry("weight/ess", "Effective sample size of the weights, per token.", "ess", (0.5, None), neutral=1),
     Entry("weight/lowered_share", "Share of tokens whose weight is below their ratio: truncated or masked."),
     Entry("weight/raised_share", "Share of tokens whose weight is above their ratio."),
     Entry(
         "weight/lost_by_length_*",
         "1 minus the mean weight after rejection, by sequence length. Sequence weights fade on long completions.",
-        labels=LENGTH_LABELS,
+        labels=_LENGTH_LABELS,
     ),
     Entry("rejected/token_share", "Share of tokens that any rule rejected.", healthy=(None, 0.2)),
     Entry("rejected/sequence_share", "Share of sequences with at least one rejected token."),
@@ -239,11 +211,7 @@ _LOSS = (
     Entry("discarded/weight", "Share of the signal removed by truncating or masking the weight.", healthy=(None, 0.2)),
     Entry("discarded/rejection", "Share of the signal on rejected tokens.", healthy=(None, 0.2)),
     Entry("discarded/by_*", "Share of the signal on the tokens that one rule rejected."),
-)
-
-
-# Keys reported by the trainer and its samplers.
-_TRAINING = (
+    # Keys reported by the trainer and its samplers.
     Entry("reward/mean", "Reward of the step's samples, before any group is resampled, masked or left out."),
     Entry("reward/min", "The lowest of those rewards.", "min"),
     Entry("reward/max", "The highest of those rewards.", "max"),
@@ -282,9 +250,6 @@ _TRAINING = (
     Entry("time/rollouts", "Seconds that the trainer waited for the push, the check and the rollouts.", "max"),
     Entry("time/step", "Seconds for the step, without evaluation and saving.", "max"),
 )
-
-
-ENTRIES: tuple[Entry, ...] = (*_MISMATCH, *_SCORING, *_ROUTING, *_LOSS, *_TRAINING)
 REGISTRY: dict[str, Entry] = {entry.key: entry for entry in ENTRIES}
 
 

@@ -11,17 +11,33 @@ from torch import Tensor, nn
 from transformers import TrainerCallback
 from trl import GRPOTrainer
 
-from replay.errors import ReplayError
+from replay.errors import ReplayError, warn_once
 from replay.integrations.monitor import Monitor
 from replay.integrations.trl.rollouts import RolloutFunction
-from replay.integrations.trl.settings import reconcile
-from replay.losses import Recipe, totals
+from replay.losses import Recipe, ReferenceKL, preset, totals
 from replay.metrics import Metrics, Reduced, describe
 from replay.precision import avoid_cudnn_attention
 from replay.rollouts import Batch, collate
 from replay.step import Denominators, MicroBatch, UpdateRule
 
 _SCORE_OPTIONS = ("routes", "support", "layout", "rebuild_support")
+# TRL's own loss reads these. Each maps to its counterpart in a recipe.
+_LOSS_SETTINGS = {
+    "loss_type": "a preset, such as recipe='dapo'",
+    "epsilon": "objective=PPO(clip_low=...)",
+    "epsilon_high": "objective=PPO(clip_high=...)",
+    "delta": "objective=PPO(dual_clip=...)",
+    "importance_sampling_level": "objective=GSPO()",
+    "sapo_temperature_pos": "objective=SAPO(tau_positive=...)",
+    "sapo_temperature_neg": "objective=SAPO(tau_negative=...)",
+    "off_policy_mask_threshold": "reject=[OffPolicySequence(...)]",
+    "vllm_importance_sampling_mode": "weight=Truncate(...) or Mask(...)",
+    "vllm_importance_sampling_clip_min": "weight=Clip(low=...) or Mask(low=...)",
+    "vllm_importance_sampling_clip_max": "weight=Truncate(high=...) or Mask(high=...)",
+    "entropy_coef": "entropy_bonus=...",
+    "use_adaptive_entropy": "a fixed entropy_bonus",
+    "top_entropy_quantile": "an objective of your own",
+}
 # TRL's names for what the dashboards show under ours.
 _SHARED_KEYS = {
     "reward": "reward/mean",
@@ -92,7 +108,7 @@ class ReplayGRPOTrainer(GRPOTrainer):
                 "replay.join(turns)."
             )
         super().__init__(*args, rollout_func=self._rollouts, **kwargs)
-        self.recipe = reconcile(recipe, self.args)
+        self.recipe = _reconciled(recipe, self.args)
         self.monitor = Monitor(tokenizer=self._tokenizer, output_dir=self.args.output_dir)
         self._to_monitor = MonitorCallback(self.monitor)
         # First, or wandb's callback would write its next row over the monitor's.
@@ -157,7 +173,7 @@ class ReplayGRPOTrainer(GRPOTrainer):
         self._old_pass_is_next = self.args.gradient_accumulation_steps % reuse != 0
         output = super()._generate_and_score_completions(inputs)
         if self._rollouts.sampler is not None:
-            self._record(self._rollouts.sampler.take_metrics())
+            self._unlogged[self._mode()] += self._rollouts.sampler.take_metrics()
         # mask_truncated_completions empties whole rows. A list survives TRL's shuffling and splitting.
         rows = zip(self._rollouts.experiences, output["completion_mask"].any(1).tolist(), strict=True)
         output["experiences"] = [
@@ -192,7 +208,7 @@ class ReplayGRPOTrainer(GRPOTrainer):
     def _compute_loss(self, model: nn.Module, micro: MicroBatch) -> Tensor:
         with self.accelerator.autocast():
             loss, metrics, scores = self._rule.loss(model, micro, self._denominators if self.model.training else None)
-        self._record(metrics)
+        self._unlogged[self._mode()] += metrics
         if self._is_logged_step():
             self.monitor.observe(micro.batch, scores)
         return loss
@@ -215,13 +231,34 @@ class ReplayGRPOTrainer(GRPOTrainer):
     def _mode(self) -> str:
         return "train" if self.model.training else "eval"
 
-    def _record(self, metrics: Metrics) -> None:
-        self._unlogged[self._mode()] += metrics
-
     def _is_logged_step(self) -> bool:
         """The monitor holds observed batches until the next log, so it is shown only the step before one."""
         by_steps = self.model.training and self.args.logging_strategy == "steps"
         return by_steps and (self.state.global_step + 1) % self.state.logging_steps == 0
+
+
+def _reconciled(recipe: Recipe | str, args: Any) -> Recipe:
+    """The recipe that agrees with a `GRPOConfig`, so that neither is silently ignored."""
+    for name, counterpart in _LOSS_SETTINGS.items():
+        if hasattr(args, name) and getattr(args, name) != args.__dataclass_fields__[name].default:
+            raise ReplayError(
+                f"GRPOConfig.{name} sets up TRL's own loss, which the recipe replaces. Remove it and use {counterpart}."
+            )
+    if not isinstance(recipe, Recipe):
+        recipe = preset(recipe, max_length=args.max_completion_length or Recipe.max_length)
+    if recipe.advantages != "grpo" and args.scale_rewards != "none":
+        warn_once(
+            f"The recipe goes with {recipe.advantages} advantages, but TRL computes them and divides by the rewards' "
+            "standard deviation. Set scale_rewards='none' in GRPOConfig to stop that."
+        )
+    if recipe.kl is None and args.beta:
+        return replace(recipe, kl=ReferenceKL(args.beta, "unbiased" if args.use_bias_correction_kl else "k3"))
+    if recipe.kl is not None and recipe.kl.coef != args.beta:
+        raise ReplayError(
+            f"The recipe's KL coefficient is {recipe.kl.coef} but GRPOConfig.beta is {args.beta}. Make them equal: "
+            "beta is what makes TRL keep a reference model."
+        )
+    return recipe
 
 
 def _fit(logprobs: Tensor, width: int) -> Tensor:
