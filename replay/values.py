@@ -1,7 +1,6 @@
 """Strict conversion of untrusted lists, arrays and tensors, and errors that say where the value came from."""
 
 import reprlib
-from array import array
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from numbers import Integral
@@ -53,16 +52,19 @@ def first(*values: Any) -> Any:
     return next((value for value in values if value is not None), None)
 
 
+def expect(value: Any, kind: Any, name: str, expected: str) -> Any:
+    """Return `value` if it is a `kind` or None."""
+    if value is not None and not isinstance(value, kind):
+        raise ReplayError(f"{name} must be {expected}, not {brief(value)}.")
+    return value
+
+
 def as_list(value: Any, name: str) -> list | tuple:
-    if value is not None and not isinstance(value, list | tuple):
-        raise ReplayError(f"{name} must be a list, not {brief(value)}.")
-    return value or []
+    return expect(value, list | tuple, name, "a list") or []
 
 
 def as_mapping(value: Any, name: str) -> Mapping:
-    if value is not None and not isinstance(value, Mapping):
-        raise ReplayError(f"{name} must be an object, not {brief(value)}.")
-    return value or {}
+    return expect(value, Mapping, name, "an object") or {}
 
 
 def integer(value: Any, name: str, minimum: int = 0) -> int:
@@ -75,12 +77,11 @@ def integer(value: Any, name: str, minimum: int = 0) -> int:
 
 def integers(values: Any, name: str, ndim: int = 1) -> np.ndarray:
     """An integer array in whatever width it came in. Nothing is rounded or wrapped."""
-    result = _flat_integers(values) if ndim == 1 and type(values) is list else None
-    if result is None:
-        result = _array(values, name, ndim)
+    result = _array(values, name, ndim)
     if result.size == 0:
         return np.zeros(result.shape, np.int64)
-    if result.dtype.kind not in "iu":
+    # Among integers, numpy takes True for 1.
+    if result.dtype.kind not in "iu" or (isinstance(values, list) and bool in set(map(type, values))):
         raise ReplayError(f"{name} must hold integers, not {brief(values)}.")
     return result
 
@@ -130,16 +131,6 @@ def any_tensor(values: Any, name: str) -> torch.Tensor:
         raise ReplayError(f"{name} must be a tensor, an array or a list of numbers, not {brief(values)}.")
     from_python_floats = result.dtype == np.float64 and not isinstance(values, np.ndarray)
     return tensor(result.astype(np.float32) if from_python_floats else result)
-
-
-def _flat_integers(values: list) -> np.ndarray | None:
-    """A flat list of ints as an array, twice as fast as numpy finds its type. None for any other list."""
-    try:
-        result = np.frombuffer(array("q", values), np.int64)
-    except (TypeError, OverflowError):
-        return None
-    # Python counts True as 1.
-    return result.astype(bool) if result.min(initial=2) < 2 and bool in set(map(type, values)) else result
 
 
 def _array(values: Any, name: str, ndim: int | None) -> np.ndarray:

@@ -50,11 +50,10 @@ def convert(
     sampling = options.sampling_from(temperature, top_k, top_p, min_p)
     required: Any = require or ()
     config = options.config_from(model)
-    reader = Reader(inputs, config, sampling, logprob_kind, required, skip_bad, max_record_bytes=max_record_bytes)
+    reader = Reader(inputs, config, sampling, logprob_kind, required, skip_bad, max_record_bytes)
     if any(target.resolve() == path.resolve() for path in reader.paths):
         raise ReplayError(f"{target} is both an input and the output. Name an output outside the inputs.")
     save(_with_progress(reader, "Converting"), out)
-    _list_skipped(reader.skipped)
     skipped = f" Skipped {len(reader.skipped):,} bad record(s)." if skip_bad else ""
     size = f"{target.stat().st_size / 1e6:,.2f} MB"
     print(printable(f"Saved {reader.experiences_read:,} experiences to {target} ({size}).{skipped}"))
@@ -78,15 +77,13 @@ def inspect(
 
     sampling = options.sampling_from(temperature, top_k, top_p, min_p)
     config = options.config_from(model)
-    reader = Reader(
-        inputs, config, sampling, logprob_kind, (), skip_bad, uneven_routes=True, max_record_bytes=max_record_bytes
-    )
+    reader = Reader(inputs, config, sampling, logprob_kind, (), skip_bad, max_record_bytes, uneven_routes=True)
     summary = {**summarise(_with_progress(reader, "Reading")), "skipped": reader.skipped}
-    _list_skipped(reader.skipped)
     print(json.dumps(summary, indent=2) if as_json else printable(_as_text(summary)))
 
 
 def _with_progress(reader: "Reader", action: str) -> Iterator["Experience"]:
+    """Yield the reader's experiences under a progress bar, then list the records that it skipped."""
     from rich.console import Console
     from rich.progress import DownloadColumn, Progress
 
@@ -95,17 +92,14 @@ def _with_progress(reader: "Reader", action: str) -> Iterator["Experience"]:
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
         task = progress.add_task(action, total=sum(path.stat().st_size for path in reader.paths))
         for experience in reader:
-            progress.update(task, completed=reader.bytes_read)
+            progress.update(task, completed=reader.bytes_read, description=f"{action} {reader.experiences_read:,}")
             yield experience
     if reader.skipped and not reader.experiences_read:
         raise ReplayError(f"All {len(reader.skipped):,} records are bad. The first: {reader.skipped[0]}")
-
-
-def _list_skipped(skipped: list[str]) -> None:
-    for message in skipped[:_MOST_LISTED]:
+    for message in reader.skipped[:_MOST_LISTED]:
         print(f"skipped: {printable(message)}", file=sys.stderr)
-    if len(skipped) > _MOST_LISTED:
-        print(f"skipped: {len(skipped) - _MOST_LISTED:,} more", file=sys.stderr)
+    if len(reader.skipped) > _MOST_LISTED:
+        print(f"skipped: {len(reader.skipped) - _MOST_LISTED:,} more", file=sys.stderr)
 
 
 def _as_text(summary: dict[str, Any]) -> str:

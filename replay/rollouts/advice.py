@@ -3,7 +3,8 @@
 _CURES = {
     "token ids": {
         "vllm": 'send "return_token_ids": true',
-        "sglang": 'send "return_token_ids": true (in a chat stream, "return_output_ids_in_sglext": true)',
+        "sglang": 'send "return_token_ids": true (on /generate, "return_logprob": true; in a chat stream, '
+        '"return_output_ids_in_sglext": true)',
     },
     "prompt ids": {
         "vllm": 'pass the request, or send "return_token_ids": true',

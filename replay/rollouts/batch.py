@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -47,13 +47,12 @@ class Batch:
     @cached_property
     def attention_mask(self) -> Tensor:
         """[B, S] int64."""
-        lengths = torch.tensor([len(experience.tokens) for experience in self.experiences])
-        return to_device((torch.arange(self._longest) < lengths[:, None]).long(), self.device)
+        return to_device(_pad([torch.ones_like(experience.tokens) for experience in self.experiences], 0), self.device)
 
     @cached_property
     def routes(self) -> Tensor | None:
         """[B, S, L, K] int16, lined up with `input_ids` and -1 where not recorded. None if no sample has routes."""
-        shape = _route_shape(self.experiences)
+        shape = route_shape(self.experiences, "Sample")
         if shape is None:
             return None
         routes = torch.full((len(self), self._longest, *shape), NOT_RECORDED, dtype=torch.int16)
@@ -102,15 +101,16 @@ class Batch:
 
     def __getitem__(self, rows: slice | Sequence[int] | Tensor) -> "Batch":
         """A micro-batch, padded to its own longest completion. It keeps its group ids and shares no padded memory."""
-        everything = range(len(self))
-        indexes = list(everything[rows]) if isinstance(rows, slice) else [everything[row] for row in _row_numbers(rows)]
-        if not indexes:
+        index = np.arange(len(self))[rows if isinstance(rows, slice) else torch.as_tensor(rows).tolist()]
+        if index.ndim != 1:
+            raise TypeError("A Batch takes a slice or a list of rows. For one experience, use batch.experiences[i].")
+        if not len(index):
             raise ReplayError("A batch needs at least one experience, but no rows were selected.")
-        experiences = tuple(self.experiences[index] for index in indexes)
+        experiences = tuple(self.experiences[row] for row in index)
         width = max(experience.completion_length for experience in experiences)
-        index = to_device(torch.tensor(indexes), self.device)
+        chosen = to_device(torch.tensor(index.tolist()), self.device)
         tensors = (self.sampler_logprobs[:, :width], self.mask[:, :width], self.rewards, self.groups)
-        return Batch(experiences, *(tensor.index_select(0, index) for tensor in tensors))
+        return Batch(experiences, *(tensor.index_select(0, chosen) for tensor in tensors))
 
     def __repr__(self) -> str:
         return f"Batch(size={len(self)}, longest_completion={self.mask.shape[1]}, device='{self.device}')"
@@ -139,34 +139,27 @@ def collate(experiences: Iterable[Experience]) -> Batch:
     mask = _pad([member.action_mask for member in members], False)
     logprobs = _pad([member.logprobs for member in members], 0.0).masked_fill_(~mask, 0.0)
     rewards = [torch.nan if member.reward is None else member.reward for member in members]
-    return Batch(members, logprobs, mask, torch.tensor(rewards, dtype=torch.float32), _group_ids(members))
-
-
-def _group_ids(experiences: Sequence[Experience]) -> Tensor:
     ids: dict[str | int, int] = {}
-    return torch.tensor([ids.setdefault(group_of(experience), len(ids)) for experience in experiences])
+    groups = torch.tensor([ids.setdefault(group_of(member), len(ids)) for member in members])
+    return Batch(members, logprobs, mask, torch.tensor(rewards, dtype=torch.float32), groups)
 
 
-def _route_shape(experiences: Sequence[Experience]) -> tuple[int, ...] | None:
+def route_shape(experiences: Sequence[Experience], noun: str) -> tuple[int, ...] | None:
+    """The (L, K) that the experiences share, or None if none has routes. An error calls each of them a `noun`."""
     shape = None
-    for index, experience in enumerate(experiences):
-        if experience.routed_experts is None:
-            continue
-        own = tuple(experience.routed_experts.shape[1:])
+    for number, experience in enumerate(experiences):
+        own = shape if experience.routed_experts is None else tuple(experience.routed_experts.shape[1:])
         if shape not in (None, own):
             raise ReplayError(
-                f"{experience.origin or f'Sample {index}'}: its routes have (layers, experts per token) = {own}, "
-                f"but earlier samples have {shape}. A batch must come from one model."
+                f"{numbered(experience, noun, number)}: its routes have (layers, experts per token) = {own}, but "
+                f"earlier ones have {shape}. All must come from one model."
             )
         shape = own
     return shape
 
 
-def _row_numbers(rows: Any) -> list[int]:
-    index = torch.as_tensor(rows).cpu()
-    if index.ndim != 1:
-        raise TypeError("A Batch takes a slice or a list of rows. For one experience, use batch.experiences[i].")
-    return (index.nonzero().flatten() if index.dtype == torch.bool else index).tolist()
+def numbered(experience: Experience, noun: str, number: int) -> str:
+    return f"{noun} {number}" + (f" ({experience.origin})" if experience.origin else "")
 
 
 def _pad(rows: list[Tensor], fill: float) -> Tensor:

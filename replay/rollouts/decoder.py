@@ -6,19 +6,20 @@ from typing import Any, Literal
 from replay.errors import ReplayError, warn_once
 from replay.rollouts.advice import how_to_get
 from replay.rollouts.experience import Experience, LogprobKind, check_choice, with_labels
-from replay.rollouts.formats import choices, sglang
 from replay.rollouts.formats.arrays import ModelShape
-from replay.rollouts.formats.draft import CUT_OFF, UNFINISHED, Draft, settle_kind, to_experience
+from replay.rollouts.formats.choices import UNFINISHED, read_choice
+from replay.rollouts.formats.draft import RequestBody, settle_kind, to_experience
 from replay.rollouts.formats.frameworks import is_trinity, read_renderers_result, read_trinity
-from replay.rollouts.formats.request import RequestBody
 from replay.rollouts.formats.streams import Assembler
 from replay.rollouts.formats.text import Text, parse_text
 from replay.rollouts.groups import group_siblings
 from replay.rollouts.support import is_replayed
 from replay.sampling import Sampling
-from replay.values import brief, first, get, located, untrusted
+from replay.values import brief, expect, first, get, located, untrusted
 
 Record = Literal["routes", "support"]
+# Routes come with the end of a sample, so one that never reached its end may lack them.
+_CUT_OFF = (UNFINISHED, "abort", "error", "nan")
 
 
 def decode(
@@ -46,8 +47,7 @@ def decode(
     """
     decoder = Decoder(config, sampling, logprob_kind, require)
     experiences = decoder.decode(response, request)
-    if gap := decoder.route_gap():
-        raise ReplayError(gap)
+    decoder.check_routes_are_even()
     return experiences
 
 
@@ -87,9 +87,8 @@ class Recorder:
         if self._error is not None:
             raise self._error
         self._assembler.flush()
-        experiences = self._decoder.decode_assembled(self._assembler, self._request)
-        if gap := self._decoder.route_gap():
-            raise ReplayError(gap)
+        experiences = self._decoder.decode_assembled([(self._assembler, self._request)])
+        self._decoder.check_routes_are_even()
         return experiences
 
     def __iter__(self) -> Iterator[Any]:
@@ -139,8 +138,7 @@ class Decoder:
     def __init__(
         self, config: Any, sampling: Sampling | None, logprob_kind: LogprobKind | None, require: Collection[Record]
     ) -> None:
-        if sampling is not None and not isinstance(sampling, Sampling):
-            raise ReplayError(f"sampling must be a replay.Sampling, not {brief(sampling)}.")
+        expect(sampling, Sampling, "sampling", "a replay.Sampling")
         check_choice(logprob_kind, LogprobKind, "logprob_kind")
         self._require = {require} if isinstance(require, str) else set(require)
         for record in self._require:
@@ -152,85 +150,72 @@ class Decoder:
         pairs = [(response, request)]
         if isinstance(response, list | tuple) and isinstance(request, list | tuple) and len(response) == len(request):
             pairs = list(zip(response, request, strict=True)) or pairs
+        return self.decode_assembled(((_assemble(each, origin), sent) for each, sent in pairs), origin)
+
+    def decode_assembled(self, pairs: Iterable[tuple[Assembler, Any]], origin: str | None = None) -> list[Experience]:
+        """Decode each assembler's responses with its request, or with its list of one request for each."""
         experiences: list[Experience] = []
-        for each, its_request in pairs:
-            experiences += self.decode_assembled(_assemble(each, origin), its_request, origin, len(experiences))
+        for assembler, request in pairs:
+            responses = [response for response in assembler.responses if _parts(response)]
+            with located(origin), untrusted("The request"):
+                requests = request if isinstance(request, list | tuple) else [request] * len(responses)
+                if len(requests) != len(responses):
+                    raise ReplayError(f"There are {len(requests)} requests for {len(responses)} responses.")
+                bodies = [RequestBody.read(each) for each in requests]
+            for response, body in zip(responses, bodies, strict=True):
+                experiences += self._samples(response, body, origin, len(experiences), assembler.done)
         return experiences
 
-    def decode_assembled(
-        self, assembler: Assembler, request: Any, origin: str | None = None, before: int = 0
-    ) -> list[Experience]:
-        responses = [response for response in assembler.responses if _parts(response)]
-        with located(origin), untrusted("The request"):
-            requests = request if isinstance(request, list | tuple) else [request] * len(responses)
-            if len(requests) != len(responses):
-                raise ReplayError(f"There are {len(requests)} requests for {len(responses)} responses.")
-            bodies = [RequestBody.read(each) for each in requests]
-        experiences: list[Experience] = []
-        for response, body in zip(responses, bodies, strict=True):
-            experiences += self._decode_response(response, body, origin, before + len(experiences), assembler.done)
-        return experiences
-
-    def fill_in(self, experience: Experience) -> Experience:
-        """Check that `experience` has the required records, and give it this decoder's settings where it has none."""
+    def fill_in(self, experience: Experience, request: RequestBody | None = None) -> Experience:
+        """Check that `experience` has the records that were asked for, and give it the settings that it lacks."""
         present = {"routes": experience.routed_experts is not None, "support": is_replayed(experience.support)}
-        finished = experience.completion_length and experience.finish_reason not in CUT_OFF
-        for record in present:
-            if finished and record in self._require and not present[record]:
+        finished = experience.completion_length and experience.finish_reason not in _CUT_OFF
+        for record in (record for record in present if finished and not present[record]):
+            if (field := request and request.asks_for(record)) or record in self._require:
+                asked = f"the request sets {brief(field)}, but " if field else ""
                 cure = how_to_get(record, experience.engine)
-                raise ReplayError(f"{experience.origin}: the response has no {record}. {cure}")
+                raise ReplayError(f"{experience.origin}: {asked}the response has no {record}. {cure}")
         sampling, kind = experience.sampling or self._sampling, experience.logprob_kind or self._logprob_kind
         if (sampling, kind) == (experience.sampling, experience.logprob_kind):
             return experience
         return with_labels(experience, sampling=sampling, logprob_kind=kind or settle_kind(sampling))
 
-    def route_gap(self) -> str | None:
-        """Describe a sample that lost its routes, if any did: one endpoint gives them for all samples or for none."""
+    def check_routes_are_even(self) -> None:
+        """Refuse a sample that lost its routes: one endpoint gives them for all samples or for none."""
         for (engine, endpoint, has_routes), origin in self._first_seen.items():
             # If routes are required, each gap has been reported already.
             if not has_routes and (engine, endpoint, True) in self._first_seen and "routes" not in self._require:
                 cure = how_to_get("routes", engine)
-                return f"{origin}: routed_experts is missing, although other samples have it. {cure}"
-        return None
+                raise ReplayError(f"{origin}: routed_experts is missing, although other samples have it. {cure}")
 
-    def _decode_response(
-        self, response: Any, body: Any, origin: str | None, before: int, done: bool
-    ) -> list[Experience]:
+    def _samples(self, response: Any, body: Any, origin: str | None, before: int, done: bool) -> list[Experience]:
         if isinstance(response, Experience):
             # It has the attributes of Trinity's, but read as one it would lose its support and its settings.
             return [self.fill_in(response)]
         response_id = first(get(response, "request_id"), get(response, "id"))
         source = origin or (None if response_id is None else f"response {str(response_id)[:80]}")
-        experiences = []
-        for place, part in enumerate(_parts(response)):
+        parts, experiences = _parts(response), []
+        for place, part in enumerate(parts):
             where = ", ".join(filter(None, [source, f"sample {before + place}"]))
             with located(where), untrusted("The response"):
-                experience = self._decode_part(response, part, body, place, where)
+                if is_trinity(response):
+                    experience, endpoint, request = read_trinity(part, self._model), "trinity", None
+                else:
+                    request = RequestBody(body, part.get("index"), place, len(parts))
+                    draft = read_renderers_result(part) if part is response else read_choice(response, part, request)
+                    experience = to_experience(draft, request, self._model, self._sampling, self._logprob_kind)
+                    endpoint = draft.endpoint
                 if experience.finish_reason == UNFINISHED:
-                    _report_unfinished(done)
+                    if done:
+                        raise ReplayError("[DONE] came, but this choice has no finish reason: chunks were lost.")
+                    warn_once('Some samples were cut off before their end. They have finish_reason="unfinished".')
+            if experience.action_mask.any() and experience.finish_reason not in _CUT_OFF:
+                self._first_seen.setdefault((experience.engine, endpoint, experience.routed_experts is not None), where)
             # The origin is set last, so that an error quotes it only once.
-            experiences.append(self.fill_in(with_labels(experience, origin=where)))
-        if is_trinity(response):
-            return experiences
+            experiences.append(self.fill_in(with_labels(experience, origin=where), request))
         with located(source):
             _check_stream_is_whole(response, experiences)
         return group_siblings(experiences, response_id)
-
-    def _decode_part(self, response: Any, part: Any, body: Any, place: int, where: str) -> Experience:
-        if is_trinity(response):
-            experience = read_trinity(part, self._model)
-            if experience.action_mask.any():
-                self._first_seen.setdefault((None, "trinity", experience.routed_experts is not None), where)
-            return experience
-        if "index" in part:
-            request = RequestBody(body, part["index"])
-        else:
-            # Only events number SGLang's samples. A plain list has their order, which holds only if it is whole.
-            request = RequestBody(body, place, out_of=len(_parts(response)))
-        draft = _read(response, part, request)
-        if not draft.cut_off:
-            self._first_seen.setdefault((draft.engine, draft.endpoint, draft.routes is not None), where)
-        return to_experience(draft, request, self._model, self._sampling, self._logprob_kind)
 
 
 def _assemble(response: Any, origin: str | None) -> Assembler:
@@ -266,27 +251,13 @@ def _parts(response: Any) -> list[Any]:
     """One entry per sample."""
     if is_trinity(response) or get(response, "completion_ids") is not None:
         return [response]
-    if "choices" in response:
-        return [choice for _, choice in sorted(response["choices"].items())]
-    return list(response["items"])
-
-
-def _read(response: Mapping, part: Mapping, request: RequestBody) -> Draft:
-    if "completion_ids" in response:
-        return read_renderers_result(response)
-    return choices.read_choice(response, part, request) if "choices" in response else sglang.read_item(part)
-
-
-def _report_unfinished(stream_was_done: bool) -> None:
-    if stream_was_done:
-        raise ReplayError("The stream ended with [DONE], but this choice has no finish reason: part of it was lost.")
-    warn_once('Some samples have no finish reason, so they were cut off. They have finish_reason="unfinished".')
+    return [choice for _, choice in sorted(response["choices"].items())]
 
 
 def _check_stream_is_whole(response: Mapping, experiences: list[Experience]) -> None:
     """A chunk that goes missing takes its ids and its logprobs with it, so only the engine's own count shows it."""
-    counted, held = response.get("final_token_count"), sum(each.completion_length for each in experiences)
-    finished = not any(each.finish_reason in CUT_OFF for each in experiences)
+    counted, held = get(response, "final_token_count"), sum(each.completion_length for each in experiences)
+    finished = not any(each.finish_reason in _CUT_OFF for each in experiences)
     if finished and experiences[0].engine == "vllm" and isinstance(counted, int) and held < counted:
         raise ReplayError(
             f"The stream holds {held} tokens, but the engine counted {counted}. Chunks were lost, or a tool or "

@@ -2,21 +2,20 @@
 
 import copy
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
 from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from replay.errors import ReplayError
 from replay.rollouts.advice import how_to_get
 from replay.rollouts.routes import as_routes
-from replay.rollouts.support import Support, check_holds_sampled
+from replay.rollouts.support import Support, check_holds_sampled, is_replayed
 from replay.sampling import Sampling
-from replay.values import any_tensor, as_list, brief, flags, floats, get, integer, located, tensor, token_ids
+from replay.values import any_tensor, as_list, brief, expect, flags, floats, get, integer, located, tensor, token_ids
 
 LogprobKind = Literal["raw", "tempered", "processed"]
 Engine = Literal["vllm", "sglang"]
@@ -62,7 +61,7 @@ class Experience:
     Takes lists, arrays or tensors on any device, validates them, and holds host tensors. `dataclasses.replace`
     gives a changed copy and validates again.
 
-    Attributes:
+    Attributes (docs/rollouts.md has them all):
         tokens: [T] int64.
         logprobs: [C] the sampler's. A null, NaN, infinite or -9999 value is held as NaN, and its token is masked out.
         routed_experts: [T-1, L, K] int16, -1 where not recorded. Row t belongs to input token t. The layer axis is
@@ -72,13 +71,7 @@ class Experience:
         sampling, logprob_kind: None means unknown. "raw" logprobs come before temperature and truncation,
             "tempered" after temperature, "processed" after both.
         group: any label shared by the samples whose rewards are compared with each other.
-        finish_reason: "stop", "length", "abort", "nan", "unfinished" or another of the engine's reasons.
-        stop_reason: the stop string or token id that ended the sample.
-        engine: decides the order of top-k, top-p and min-p when a support is rebuilt.
-        multi_modal_inputs: tensors for the model's forward, such as `pixel_values`.
         prompt_embeds: [P, D], used where `is_token_ids` [P] is false, or everywhere if that is None.
-        assistant_tokens_mask: [P] bool, the chat template's assistant spans. `join` gives other tokens no loss.
-        info: the record's other fields.
         origin: where the sample was read from. Errors about it quote this.
     """
 
@@ -106,7 +99,7 @@ class Experience:
 
     def __post_init__(self) -> None:
         with located(self.origin):
-            for validate in (_tokens, _logprobs, _records, _labels, _media):
+            for validate in (_tokens, _logprobs, _records, _labels, _weight_versions, _media):
                 vars(self).update(validate(self))
 
     @property
@@ -123,7 +116,17 @@ class Experience:
         if max_tokens >= len(self.tokens):
             return self
         with located(self.origin):
-            _check_cut(self, max_tokens)
+            if max_tokens < self.prompt_length:
+                raise ReplayError(
+                    f"Cannot truncate to {max_tokens} tokens: the prompt alone has {self.prompt_length}, and the "
+                    "completion was sampled from all of it. Raise the limit or drop the sample."
+                )
+            for modality, spans in (self.placeholders or {}).items():
+                if any(span.offset + span.length > max_tokens for span in spans):
+                    raise ReplayError(
+                        f"Truncating to {max_tokens} tokens would cut a placeholder for {brief(modality)} from its "
+                        "multi_modal_inputs. Raise the limit, or join only the turns before it."
+                    )
         kept = max_tokens - self.prompt_length
         return replace(
             self,
@@ -166,48 +169,54 @@ def _tokens(given: Experience) -> dict[str, Any]:
     return {"tokens": tensor(tokens), "prompt_length": prompt_length}
 
 
+def _per_token(given: Experience, name: str, convert: Callable[[Any, str], Any], part: str = "completion") -> Any:
+    """The field `name`, converted and checked to have one entry per token of the prompt or the completion."""
+    if getattr(given, name) is None:
+        return None
+    values, expected = convert(getattr(given, name), name), getattr(given, f"{part}_length")
+    if len(values) != expected:
+        raise ReplayError(
+            f"{name} has {len(values)} entries for {expected} {part} tokens ({len(given.tokens)} tokens, "
+            f"{given.prompt_length} of them prompt). It needs one for each."
+        )
+    return values
+
+
 def _logprobs(given: Experience) -> dict[str, Any]:
-    if given.logprobs is None:
+    logprobs, actions = _per_token(given, "logprobs", floats), _per_token(given, "action_mask", flags)
+    if logprobs is None:
         raise ReplayError(f"The sampler's logprobs are missing. {how_to_get('logprobs')}")
-    logprobs = floats(given.logprobs, "logprobs")
-    _check_one_per_completion_token(given, "logprobs", len(logprobs))
-    mask = np.isfinite(logprobs) & (logprobs > LOGPROB_SENTINEL)
-    logprobs = np.where(mask, logprobs, np.nan)
-    if given.action_mask is not None:
-        actions = flags(given.action_mask, "action_mask")
-        _check_one_per_completion_token(given, "action_mask", len(actions))
-        mask &= actions
-    return {"logprobs": tensor(logprobs), "action_mask": tensor(mask)}
+    usable = np.isfinite(logprobs) & (logprobs > LOGPROB_SENTINEL)
+    mask = usable if actions is None else usable & actions
+    return {"logprobs": tensor(np.where(usable, logprobs, np.nan)), "action_mask": tensor(mask)}
 
 
 def _records(given: Experience) -> dict[str, Any]:
-    if given.support is not None:
-        _check_type(given.support, Support, "support", "a replay.Support (see Support.from_rows)")
-        _check_one_per_completion_token(given, "support", len(given.support))
-        if given.support.replayed:
-            check_holds_sampled(given.support, given.tokens.numpy()[given.prompt_length :])
-    routes = None if given.routed_experts is None else as_routes(given.routed_experts, len(given.tokens))
-    spans = as_weight_spans(given.weight_versions, given.completion_length)
-    return {"routed_experts": routes, "weight_versions": spans}
+    expect(given.support, Support, "support", "a replay.Support (see Support.from_rows)")
+    if is_replayed(support := _per_token(given, "support", lambda support, _: support)):
+        check_holds_sampled(support, given.tokens.numpy()[given.prompt_length :])
+    routes = given.routed_experts
+    return {"routed_experts": None if routes is None else as_routes(routes, len(given.tokens))}
 
 
 def _labels(given: Experience) -> dict[str, Any]:
     check_choice(given.logprob_kind, LogprobKind, "logprob_kind")
     check_choice(given.engine, Engine, "engine")
-    reward, group = (_unwrap_scalar(value) for value in (given.reward, given.group))
-    _check_type(reward, Real, "reward", "a number")
-    _check_type(group, str | Integral, "group", "a string or an integer")
-    _check_type(given.sampling, Sampling, "sampling", "a replay.Sampling")
-    _check_type(given.finish_reason, str, "finish_reason", "a string")
-    _check_type(given.stop_reason, str | int, "stop_reason", "a string or a token id")
-    _check_type(given.info, Mapping, "info", "a dict")
+    scalars: list[Any] = [given.reward, given.group]
+    reward, group = (value.item() if getattr(value, "ndim", None) == 0 else value for value in scalars)
+    expect(reward, Real, "reward", "a number")
+    expect(group, str | Integral, "group", "a string or an integer")
+    expect(given.sampling, Sampling, "sampling", "a replay.Sampling")
+    expect(given.finish_reason, str, "finish_reason", "a string")
+    expect(given.stop_reason, str | int, "stop_reason", "a string or a token id")
+    expect(given.info, Mapping, "info", "a dict")
     if reward is not None and abs(reward) > 3e38:
         raise ReplayError(f"reward must fit in a float32, not {brief(reward)}. Use None where there is no reward.")
     return {"reward": None if reward is None else float(reward), "group": group, "info": dict(given.info or {})}
 
 
 def _media(given: Experience) -> dict[str, Any]:
-    _check_type(given.multi_modal_inputs, Mapping, "multi_modal_inputs", "a dict of tensors")
+    expect(given.multi_modal_inputs, Mapping, "multi_modal_inputs", "a dict of tensors")
     inputs = {
         str(name): any_tensor(value, f"multi_modal_inputs[{brief(name)}]")
         for name, value in (given.multi_modal_inputs or {}).items()
@@ -215,39 +224,23 @@ def _media(given: Experience) -> dict[str, Any]:
     embeds = None if given.prompt_embeds is None else any_tensor(given.prompt_embeds, "prompt_embeds")
     if embeds is not None and (embeds.ndim != 2 or len(embeds) != given.prompt_length):
         raise ReplayError(f"prompt_embeds must be [{given.prompt_length}, hidden size], not {list(embeds.shape)}.")
-    is_token_ids = _prompt_flags(given, "is_token_ids")
+    is_token_ids = _per_token(given, "is_token_ids", flags, "prompt")
+    assistant = _per_token(given, "assistant_tokens_mask", flags, "prompt")
     if is_token_ids is not None and embeds is None and not is_token_ids.all():
         raise ReplayError("is_token_ids says that part of the prompt was embeddings: pass them as prompt_embeds.")
+    expect(given.placeholders, Mapping, "placeholders", "a dict from a modality to its spans")
+    placeholders = {
+        str(modality): tuple(_placeholder(span, len(given.tokens)) for span in spans)
+        for modality, spans in (given.placeholders or {}).items()
+        if as_list(spans, "The placeholders of a modality")
+    }
     return {
         "multi_modal_inputs": inputs or None,
-        "placeholders": _as_placeholders(given.placeholders, len(given.tokens)),
+        "placeholders": placeholders or None,
         "prompt_embeds": embeds,
-        "is_token_ids": is_token_ids,
-        "assistant_tokens_mask": _prompt_flags(given, "assistant_tokens_mask"),
+        "is_token_ids": None if is_token_ids is None else tensor(is_token_ids),
+        "assistant_tokens_mask": None if assistant is None else tensor(assistant),
     }
-
-
-def _prompt_flags(given: Experience, name: str) -> Tensor | None:
-    if getattr(given, name) is None:
-        return None
-    values = flags(getattr(given, name), name)
-    if len(values) != given.prompt_length:
-        raise ReplayError(f"{name} has {len(values)} flags for {given.prompt_length} prompt tokens.")
-    return tensor(values)
-
-
-def _check_cut(experience: Experience, max_tokens: int) -> None:
-    if max_tokens < experience.prompt_length:
-        raise ReplayError(
-            f"Cannot truncate to {max_tokens} tokens: the prompt alone has {experience.prompt_length}, and the "
-            "completion was sampled from all of it. Raise the limit or drop the sample."
-        )
-    for modality, spans in (experience.placeholders or {}).items():
-        if any(span.offset + span.length > max_tokens for span in spans):
-            raise ReplayError(
-                f"Truncating to {max_tokens} tokens would cut a placeholder for {brief(modality)} from its "
-                "multi_modal_inputs. Raise the limit, or join only the turns before it."
-            )
 
 
 def check_choice(value: Any, choices: Any, name: str) -> None:
@@ -255,52 +248,22 @@ def check_choice(value: Any, choices: Any, name: str) -> None:
         raise ReplayError(f"{name} must be one of {', '.join(map(repr, get_args(choices)))}, not {brief(value)}.")
 
 
-def _check_type(value: Any, kind: Any, name: str, expected: str) -> None:
-    if value is not None and not isinstance(value, kind):
-        raise ReplayError(f"{name} must be {expected}, not {brief(value)}.")
-
-
-def _check_one_per_completion_token(given: Experience, name: str, length: int) -> None:
-    if length != given.completion_length:
-        raise ReplayError(
-            f"{name} has {length} entries for {given.completion_length} completion tokens "
-            f"({len(given.tokens)} tokens, {given.prompt_length} of them prompt). It needs one for each."
-        )
-
-
-def _unwrap_scalar(value: Any) -> Any:
-    return value.item() if isinstance(value, torch.Tensor | np.ndarray | np.generic) and value.ndim == 0 else value
-
-
-def as_weight_spans(spans: Any, completion_length: int) -> tuple[WeightSpan, ...]:
+def _weight_versions(given: Experience) -> dict[str, Any]:
+    length = given.completion_length
     result: list[WeightSpan] = []
-    for span in as_list(spans, "weight_versions"):
+    for span in as_list(given.weight_versions, "weight_versions"):
         version, start, end = _fields(span, WeightSpan._fields)
         if isinstance(version, bool) or not isinstance(version, str | int):
             raise ReplayError(f"weight_versions needs spans of version, start and end, not {brief(span)}.")
         start, end = integer(start, "A weight span's start"), integer(end, "A weight span's end")
-        if not (result[-1].end if result else 0) <= start <= end <= completion_length:
+        if not (result[-1].end if result else 0) <= start <= end <= length:
             raise ReplayError(
-                f"weight_versions must be in order, without overlap and within the {completion_length} completion "
+                f"weight_versions must be in order, without overlap and within the {length} completion "
                 f"tokens, but one span is [{start}, {end})."
             )
         if start < end:
             result.append(WeightSpan(str(version), start, end))
-    return tuple(result)
-
-
-def _as_placeholders(placeholders: Any, num_tokens: int) -> dict[str, tuple[Placeholder, ...]] | None:
-    if placeholders is None:
-        return None
-    if not isinstance(placeholders, Mapping):
-        raise ReplayError(f"placeholders must map a modality to its spans, not {brief(placeholders)}.")
-    result = {
-        str(modality): tuple(
-            _placeholder(span, num_tokens) for span in as_list(spans, "The placeholders of a modality")
-        )
-        for modality, spans in placeholders.items()
-    }
-    return {modality: spans for modality, spans in result.items() if spans} or None
+    return {"weight_versions": tuple(result)}
 
 
 def _placeholder(span: Any, num_tokens: int) -> Placeholder:

@@ -30,12 +30,10 @@ def group_siblings(experiences: Sequence[Experience], response_id: Any) -> list[
 
     A lone sample gets none: its siblings came from other requests, and a group of one would have no advantage.
     """
-    prompts = [prompt_label(experience, response_id) for experience in experiences]
-    digests = {prompt: hashlib.sha1(prompt.encode(), usedforsecurity=False) for prompt in prompts}
-    for prompt, experience in zip(prompts, experiences, strict=True):
-        digests[prompt].update(experience.tokens.numpy()[experience.prompt_length :].data)
-    counts = Counter(prompts)
+    digest = hashlib.sha1(b"".join(each.tokens.numpy().data for each in experiences), usedforsecurity=False)
+    labels = [prompt_label(experience, response_id, digest.digest()) for experience in experiences]
+    counts = Counter(labels)
     return [
-        with_labels(experience, group=digests[prompt].hexdigest()[:16]) if counts[prompt] > 1 else experience
-        for prompt, experience in zip(prompts, experiences, strict=True)
+        with_labels(experience, group=label) if counts[label] > 1 else experience
+        for label, experience in zip(labels, experiences, strict=True)
     ]

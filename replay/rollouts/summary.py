@@ -26,26 +26,32 @@ _LABELS = ("finish_reasons", "engines", "logprob_kinds", "sampling", "weight_ver
 
 def summarise(experiences: Iterable[Experience]) -> dict[str, Any]:
     """Figures about `experiences` as plain data, ready for JSON. Values are counted, so no experience is kept."""
-    totals: Counter[str] = Counter()
     counts: defaultdict[str, Counter] = defaultdict(Counter)
     for experience in experiences:
-        totals.update(_amounts(experience))
         for name, values in _values(experience).items():
             counts[name].update(values)
+
+    def total(name: str) -> float:
+        return sum(value * count for value, count in counts[name].items())
+
+    samples, tokens = counts["prompt"].total(), total("prompt") + total("completion")
     return {
-        "experiences": totals["experiences"],
+        "experiences": samples,
         "groups": len(counts["groups"]),
-        **{name: totals[name] for name in ("tokens", "completion_tokens", "loss_tokens", "unusable_logprobs")},
+        "tokens": tokens,
+        "completion_tokens": total("completion"),
+        "loss_tokens": total("loss_tokens"),
+        "unusable_logprobs": total("unusable_logprobs"),
         "prompt_length": _spread(counts["prompt"]),
         "completion_length": _spread(counts["completion"]),
         "with_routes": counts["route_shapes"].total(),
-        "routes_recorded_share": _share(totals["recorded_rows"], totals["tokens"] - totals["experiences"]),
-        "with_support": totals["with_support"],
-        "with_head": totals["with_top_logprobs"],
+        "routes_recorded_share": _share(total("recorded_rows"), tokens - samples),
+        "with_support": counts["replayed"][True],
+        "with_head": counts["replayed"][False],
         "support_size": _spread(counts["support"]),
         "single_member_share": _share(counts["support"][1], counts["support"].total()),
-        "with_media": totals["with_media"],
-        "mean_reward": _share(totals["reward"], totals["with_reward"]),
+        "with_media": counts["has_media"][True],
+        "mean_reward": _share(total("reward"), counts["reward"].total()),
         **{name: dict(counts[name].most_common()) for name in _LABELS},
         "missing": [
             {"what": what, "experiences": count, "fix": _CURES.get(what) or how_to_get(what, engine)}
@@ -54,41 +60,29 @@ def summarise(experiences: Iterable[Experience]) -> dict[str, Any]:
     }
 
 
-def _amounts(experience: Experience) -> dict[str, Any]:
-    """What is summed over experiences."""
-    routes, support = experience.routed_experts, experience.support
-    has_media = experience.multi_modal_inputs or experience.placeholders or experience.prompt_embeds is not None
-    return {
-        "experiences": 1,
-        "tokens": len(experience.tokens),
-        "completion_tokens": experience.completion_length,
-        "loss_tokens": int(experience.action_mask.sum()),
-        "unusable_logprobs": experience.unusable_logprobs,
-        "recorded_rows": 0 if routes is None else int((routes[..., 0] != NOT_RECORDED).any(dim=1).sum()),
-        "with_support": int(is_replayed(support)),
-        "with_top_logprobs": int(support is not None and not support.replayed),
-        "with_media": int(bool(has_media)),
-        "with_reward": int(_has_reward(experience)),
-        "reward": experience.reward if _has_reward(experience) else 0.0,
-    }
-
-
 def _values(experience: Experience) -> dict[str, list]:
-    """What is counted by value."""
     routes, support = experience.routed_experts, experience.support
+    has_reward = experience.reward is not None and not math.isnan(experience.reward)
+    has_media = experience.multi_modal_inputs or experience.placeholders or experience.prompt_embeds is not None
     lacks = {
         "routes": routes is None,
         "support": not is_replayed(support) and (experience.sampling is None or experience.sampling.truncates),
         "weight versions": not experience.weight_versions,
         "sampling settings": experience.sampling is None,
         "logprob kind": experience.logprob_kind is None,
-        "rewards": not _has_reward(experience),
+        "rewards": not has_reward,
     }
     missing = [what for what in lacks if lacks[what] and experience.completion_length]
     return {
         "groups": [group_of(experience)],
         "prompt": [experience.prompt_length],
         "completion": [experience.completion_length],
+        "loss_tokens": [int(experience.action_mask.sum())],
+        "unusable_logprobs": [experience.unusable_logprobs],
+        "recorded_rows": [] if routes is None else [int((routes[..., 0] != NOT_RECORDED).any(dim=1).sum())],
+        "replayed": [] if support is None else [support.replayed],
+        "has_media": [bool(has_media)],
+        "reward": [experience.reward] if has_reward else [],
         "support": support.counts[support.counts > 0].tolist() if is_replayed(support) else [],
         "finish_reasons": [experience.finish_reason or "unknown"],
         "engines": [experience.engine or "unknown"],
@@ -98,10 +92,6 @@ def _values(experience: Experience) -> dict[str, list]:
         "route_shapes": [] if routes is None else [f"{routes.shape[1]} layers x {routes.shape[2]} experts per token"],
         "missing": [(what, None if what in _CURES else experience.engine) for what in missing],
     }
-
-
-def _has_reward(experience: Experience) -> bool:
-    return experience.reward is not None and not math.isnan(experience.reward)
 
 
 def _describe(sampling: Sampling | None) -> str:

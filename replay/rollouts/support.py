@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from replay.errors import ReplayError
-from replay.values import brief, floats, integers, tensor, token_ids
+from replay.values import brief, first, floats, integers, tensor, token_ids
 
 
 @dataclass(frozen=True, eq=False, init=False)
@@ -44,11 +44,14 @@ class Support:
             raise ReplayError(
                 f"replayed must be True (the set sampled from) or False (top logprobs), not {brief(replayed)}."
             )
-        counts = counts.astype(np.int32, copy=False)
-        _check_distinct(ids, counts)
-        vars(self).update(
-            ids=tensor(ids.astype(np.int32)), counts=tensor(counts), logprobs=logprobs, replayed=bool(replayed)
-        )
+        keys = member_rows(counts.astype(np.int64)) << 32 | ids
+        if (keys[1:] < keys[:-1]).any():  # Wide rows mostly come in order.
+            keys.sort()
+        if (repeated := keys[1:][keys[1:] == keys[:-1]]).size:
+            row, token = divmod(int(repeated[0]), 2**32)
+            raise ReplayError(f"Row {row} of the support holds token {token} twice; a row is a set of distinct ids.")
+        ids, counts = tensor(ids.astype(np.int32)), tensor(counts.astype(np.int32))
+        vars(self).update(ids=ids, counts=counts, logprobs=logprobs, replayed=bool(replayed))
 
     @classmethod
     def from_rows(cls, rows: Iterable[Any], logprobs: Iterable[Any] | None = None, replayed: bool = True) -> "Support":
@@ -72,7 +75,7 @@ class Support:
         parts = [cls.empty(0), *supports]
         logprobs = None
         if any(part.logprobs is not None for part in parts):
-            logprobs = torch.cat([part._logprobs_or_nan() for part in parts])
+            logprobs = torch.cat([first(part.logprobs, torch.full(part.ids.shape, torch.nan)) for part in parts])
         replayed = all(part.replayed for part in parts if len(part.ids))
         ids, counts = torch.cat([part.ids for part in parts]), torch.cat([part.counts for part in parts])
         return cls._of_valid(ids, counts, logprobs, replayed)
@@ -83,8 +86,8 @@ class Support:
     def __getitem__(self, rows: slice) -> "Support":
         if not isinstance(rows, slice) or rows.step not in (None, 1):
             raise TypeError("A Support takes a slice of consecutive rows, such as support[2:5].")
-        first = int(self.counts[: rows.indices(len(self))[0]].sum())
-        members = slice(first, first + int(self.counts[rows].sum()))
+        start = int(self.counts[: rows.indices(len(self))[0]].sum())
+        members = slice(start, start + int(self.counts[rows].sum()))
         # Copies, because a view would keep the whole support alive and be serialised with it.
         logprobs = None if self.logprobs is None else self.logprobs[members].clone()
         return self._of_valid(self.ids[members].clone(), self.counts[rows].clone(), logprobs, self.replayed)
@@ -99,9 +102,6 @@ class Support:
         support = object.__new__(cls)
         vars(support).update(ids=ids, counts=counts, logprobs=logprobs, replayed=replayed)
         return support
-
-    def _logprobs_or_nan(self) -> Tensor:
-        return torch.full((len(self.ids),), torch.nan, dtype=torch.float32) if self.logprobs is None else self.logprobs
 
 
 def is_replayed(support: Support | None) -> TypeGuard[Support]:
@@ -130,25 +130,11 @@ def member_rows(counts: np.ndarray) -> np.ndarray:
 
 def check_holds_sampled(support: Support, completion: np.ndarray) -> None:
     counts = support.counts.numpy()
-    is_sampled = support.ids.numpy() == np.repeat(completion, counts)
-    # Ids are distinct within a row, so each recorded row can match at most once.
-    if np.count_nonzero(is_sampled) == np.count_nonzero(counts):
-        return
     lacking = counts > 0
-    lacking[member_rows(counts)[is_sampled]] = False
-    row = int(lacking.argmax())
-    raise ReplayError(
-        f"Completion token {row} (id {completion[row]}) is outside its recorded support, so the rows do not belong "
-        "to these tokens. If they are top logprobs rather than the set sampled from, set replayed=False."
-    )
-
-
-def _check_distinct(ids: np.ndarray, counts: np.ndarray) -> None:
-    keys = member_rows(counts) << 32 | ids
-    if (keys[1:] > keys[:-1]).all():
-        return
-    keys.sort()
-    repeated = keys[1:][keys[1:] == keys[:-1]]
-    if repeated.size:
-        row, token = divmod(int(repeated[0]), 2**32)
-        raise ReplayError(f"Row {row} of the support holds token {token} twice; a row is a set of distinct ids.")
+    lacking[member_rows(counts)[support.ids.numpy() == np.repeat(completion, counts)]] = False
+    if lacking.any():
+        row = lacking.argmax()
+        raise ReplayError(
+            f"Completion token {row} (id {completion[row]}) is outside its recorded support, so the rows do not belong "
+            "to these tokens. If they are top logprobs rather than the set sampled from, set replayed=False."
+        )

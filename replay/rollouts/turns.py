@@ -9,6 +9,7 @@ from torch import Tensor
 
 from replay.errors import ReplayError, warn_once
 from replay.rollouts.advice import how_to_get
+from replay.rollouts.batch import numbered, route_shape
 from replay.rollouts.experience import Experience, WeightSpan
 from replay.rollouts.groups import prompt_label
 from replay.rollouts.routes import NOT_RECORDED
@@ -32,6 +33,10 @@ def join(turns: Iterable[Experience]) -> Experience:
     sampled = [turn for turn in turns if turn.completion_length] or turns
     with_media = next((turn for turn in reversed(turns) if turn.placeholders or turn.multi_modal_inputs), last)
     logprobs, action_mask = _logprobs_and_action_mask(turns)
+    spans: list[WeightSpan] = []
+    for turn in turns:
+        shift = turn.prompt_length - start.prompt_length
+        spans += [WeightSpan(version, begin + shift, end + shift) for version, begin, end in turn.weight_versions]
     # Media from later turns are no part of the prompt, and would tell episodes of one prompt apart.
     own_group = prompt_label(start) if with_media.multi_modal_inputs else None
     return Experience(
@@ -41,7 +46,7 @@ def join(turns: Iterable[Experience]) -> Experience:
         action_mask=action_mask,
         routed_experts=_routes(turns),
         support=_support(turns),
-        weight_versions=_weight_versions(turns),
+        weight_versions=tuple(spans),
         sampling=_shared(sampled, "sampling"),
         logprob_kind=_shared(sampled, "logprob_kind"),
         engine=_shared(sampled, "engine"),
@@ -66,7 +71,7 @@ def _check_consecutive(turns: Sequence[Experience]) -> None:
         if not isinstance(turn, Experience):
             raise ReplayError(f"join takes one experience per turn, not {brief(turn)}. decode returns a list of them.")
     for number, (earlier, turn) in enumerate(pairwise(turns), 1):
-        with located(_name(turn, number)):
+        with located(numbered(turn, "Turn", number)):
             _check_extends(earlier.tokens, turn.tokens[: turn.prompt_length])
             embedded = turn.is_token_ids is None or not turn.is_token_ids[turns[0].prompt_length :].all()
             if turn.prompt_embeds is not None and embedded:
@@ -105,26 +110,18 @@ def _logprobs_and_action_mask(turns: Sequence[Experience]) -> tuple[Tensor, Tens
 
 
 def _routes(turns: Sequence[Experience]) -> Tensor | None:
-    known = first(*(turn.routed_experts for turn in turns))
-    if known is None:
+    if (shape := route_shape(turns, "Turn")) is None:
         return None
-    routes = torch.full((len(turns[-1].tokens) - 1, *known.shape[1:]), NOT_RECORDED, dtype=torch.int16)
-    filled = 0
-    for number, turn in enumerate(turns):
-        if turn.routed_experts is None and not turn.completion_length:
+    routes, filled = torch.full((len(turns[-1].tokens) - 1, *shape), NOT_RECORDED, dtype=torch.int16), 0
+    for turn in turns:
+        if turn.routed_experts is not None:
+            routes[filled : len(turn.tokens) - 1] = turn.routed_experts[filled:]
+        elif not turn.completion_length:
             continue
-        end = len(turn.tokens) - 1
-        if turn.routed_experts is None:
+        else:
             cure = how_to_get("routes", turn.engine)
             warn_once(f"Some turns have no routes, so their positions count as not recorded. {cure}")
-        elif turn.routed_experts.shape[1:] != known.shape[1:]:
-            raise ReplayError(
-                f"{_name(turn, number)}: its routes have (layers, experts per token) = "
-                f"{tuple(turn.routed_experts.shape[1:])}, but earlier turns have {tuple(known.shape[1:])}."
-            )
-        else:
-            routes[filled:end] = turn.routed_experts[filled:]
-        filled = end
+        filled = len(turn.tokens) - 1
     return routes
 
 
@@ -147,14 +144,6 @@ def _support(turns: Sequence[Experience]) -> Support | None:
     return Support.concat(parts)
 
 
-def _weight_versions(turns: Sequence[Experience]) -> tuple[WeightSpan, ...]:
-    spans: list[WeightSpan] = []
-    for turn in turns:
-        shift = turn.prompt_length - turns[0].prompt_length
-        spans += [WeightSpan(version, start + shift, end + shift) for version, start, end in turn.weight_versions]
-    return tuple(spans)
-
-
 def _shared(turns: Sequence[Experience], name: str) -> Any:
     """The value that all turns have. It is unknown for the whole if it is unknown for any."""
     values = list(dict.fromkeys(getattr(turn, name) for turn in turns))
@@ -165,7 +154,3 @@ def _shared(turns: Sequence[Experience], name: str) -> Any:
             "every turn alike or train on them one by one."
         )
     return values[0] if len(values) == 1 else None
-
-
-def _name(turn: Experience, number: int) -> str:
-    return f"Turn {number}" + (f" ({turn.origin})" if turn.origin else "")

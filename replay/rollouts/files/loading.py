@@ -5,8 +5,9 @@ import os
 import re
 import warnings
 from bisect import bisect_right
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from itertools import accumulate
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any, BinaryIO, overload
 
@@ -14,10 +15,10 @@ from replay.errors import ReplayError, ReplayWarning
 from replay.io import MAX_RECORD_BYTES
 from replay.rollouts.decoder import Decoder, Record
 from replay.rollouts.experience import Experience, LogprobKind, with_labels
-from replay.rollouts.files.records import Entry, check_size, is_stream_chunk, read_entries
-from replay.rollouts.files.saved import PathLike, SavedFile, is_saved
+from replay.rollouts.files.records import check_size, is_stream_chunk, read_entries
+from replay.rollouts.files.saved import MAGICS, PathLike, SavedFile
+from replay.rollouts.formats.draft import RequestBody, media_in
 from replay.rollouts.formats.frameworks import is_trinity
-from replay.rollouts.formats.request import RequestBody, media_in
 from replay.rollouts.formats.text import parse_text
 from replay.rollouts.groups import prompt_label
 from replay.sampling import Sampling
@@ -50,8 +51,7 @@ def load(
         skip_bad: leave out records that cannot be decoded, and list them in the result's `skipped`.
         max_record_bytes: refuse a file in which one record takes more than this once it is decompressed.
     """
-    reader = Reader(path, config, sampling, logprob_kind, require, skip_bad, max_record_bytes=max_record_bytes)
-    return reader.load()
+    return Reader(path, config, sampling, logprob_kind, require, skip_bad, max_record_bytes).load()
 
 
 class Rollouts(Sequence[Experience]):
@@ -89,38 +89,33 @@ class Rollouts(Sequence[Experience]):
         return f"Rollouts({len(self)} experiences, {len(self.skipped)} records skipped)"
 
 
+@dataclass
 class Reader:
     """Iterates over the experiences of some files while holding one record at a time.
 
     It takes the arguments of `load`. `uneven_routes` accepts a file in which only some samples have routes.
     """
 
-    def __init__(
-        self,
-        path: PathLike | Iterable[PathLike],
-        config: Any = None,
-        sampling: Sampling | None = None,
-        logprob_kind: LogprobKind | None = None,
-        require: Collection[Record] = (),
-        skip_bad: bool = False,
-        uneven_routes: bool = False,
-        max_record_bytes: int = MAX_RECORD_BYTES,
-    ) -> None:
-        if type(max_record_bytes) is not int or max_record_bytes < 1:
-            raise ReplayError(f"max_record_bytes must be a positive integer, not {brief(max_record_bytes)}.")
-        self.paths = _find_files(path)
+    path: PathLike | Iterable[PathLike]
+    config: Any = None
+    sampling: Sampling | None = None
+    logprob_kind: LogprobKind | None = None
+    require: Collection[Record] = ()
+    skip_bad: bool = False
+    max_record_bytes: int = MAX_RECORD_BYTES
+    uneven_routes: bool = False
+
+    def __post_init__(self) -> None:
+        if type(self.max_record_bytes) is not int or self.max_record_bytes < 1:
+            raise ReplayError(f"max_record_bytes must be a positive integer, not {brief(self.max_record_bytes)}.")
+        self.paths = _find_files(self.path)
         self.skipped: list[str] = []
         self.bytes_read = self.experiences_read = self._records_read = 0
-        self._settings = config, sampling, logprob_kind, require
-        self._skip_bad, self._uneven_routes, self._limit = skip_bad, uneven_routes, max_record_bytes
 
     def __iter__(self) -> Iterator[Experience]:
-        for part in self.files():
-            for experience in part:
-                if isinstance(part, SavedFile):
-                    self.bytes_read += part.bytes_per_row
-                self.experiences_read += 1
-                yield experience
+        for experience in chain.from_iterable(self.files()):
+            self.experiences_read += 1
+            yield experience
 
     def load(self) -> Rollouts:
         """Decode the text files now and map the saved ones."""
@@ -133,11 +128,12 @@ class Reader:
     def files(self) -> Iterator[Iterable[Experience]]:
         """Each file's experiences: a sequence for the saved form, and otherwise an iterator to use up at once."""
         for number, path in enumerate(self.paths):
-            decoder, before = Decoder(*self._settings), self.bytes_read
+            decoder, before = Decoder(self.config, self.sampling, self.logprob_kind, self.require), self.bytes_read
             with _open(path) as file:
-                if is_saved(file.peek(4)):
-                    saved = SavedFile(path, self._limit, decoder.fill_in)
-                    self.skipped += saved.drop_bad_rows() if self._skip_bad else []
+                if file.peek(4).startswith(MAGICS):
+                    saved = SavedFile(path, self.max_record_bytes, decoder.fill_in)
+                    if self.skip_bad:
+                        saved.rows = [row for row in saved.rows if self._attempt(saved.__getitem__, row)]
                     yield saved
                 else:
                     yield self._read_text(file, path, number, decoder)
@@ -146,37 +142,44 @@ class Reader:
     def _read_text(self, file: BinaryIO, path: Path, number: int, decoder: Decoder) -> Iterator[Experience]:
         before, records_before, request = self.bytes_read, self._records_read, None
         if request_path := _request_beside(path):
-            check_size(request_path.stat().st_size, self._limit, str(request_path))
+            check_size(request_path.stat().st_size, self.max_record_bytes, str(request_path))
             with _open(request_path) as request_file:
                 request = request_file.read()
-        for entry in read_entries(file, str(path), self._limit, whole=request is not None):
+        for place, value in read_entries(file, str(path), self.max_record_bytes, whole=request is not None):
             self._records_read += 1
             self.bytes_read = before + file.tell()
-            try:
-                yield from self._decode_entry(entry, request, number, decoder)
-            except ReplayError as error:
-                if not self._skip_bad:
-                    raise
-                self.skipped.append(str(error))
+            yield from self._attempt(self._decode_entry, place, value, request, number, decoder) or ()
         if self._records_read == records_before and len(self.paths) == 1:
             raise ReplayError(f"{path} is empty.")
-        if not self._uneven_routes and (gap := decoder.route_gap()):
-            if not self._skip_bad:
-                raise ReplayError(gap)
+        try:
+            if not self.uneven_routes:
+                decoder.check_routes_are_even()
+        except ReplayError as gap:
+            if not self.skip_bad:
+                raise
             warnings.warn(f'{gap} To skip such records, pass require=["routes"].', ReplayWarning, stacklevel=2)
 
-    def _decode_entry(self, entry: Entry, request: Any, file_number: int, decoder: Decoder) -> list[Experience]:
-        with located(entry.place):
-            record = _as_record(entry.value)
+    def _attempt(self, read: Callable[..., Any], *arguments: Any) -> Any:
+        """What `read` returns, or None if it fails and bad records are skipped."""
+        try:
+            return read(*arguments)
+        except ReplayError as error:
+            if not self.skip_bad:
+                raise
+            self.skipped.append(str(error))
+
+    def _decode_entry(self, place: str, value: Any, request: Any, file: int, decoder: Decoder) -> list[Experience]:
+        with located(place):
+            record = _as_record(value)
         response, request = record["response"], first(record.get("request"), request)
-        experiences = decoder.decode(response, request, entry.place)
-        info = {name: value for name, value in record.items() if name not in _RECORD_FIELDS}
-        with located(entry.place), untrusted("The record"):
+        experiences = decoder.decode(response, request, place)
+        info = {name: record[name] for name in record if name not in _RECORD_FIELDS}
+        with located(place), untrusted("The record"):
             return [
                 with_labels(
                     experience,
                     reward=first(reward, experience.reward),
-                    group=first(record.get("group"), self._group(experience, response, request, file_number)),
+                    group=first(record.get("group"), self._group(experience, response, request, file)),
                     info=experience.info | info,
                 )
                 for experience, reward in zip(experiences, _rewards(record, len(experiences)), strict=True)

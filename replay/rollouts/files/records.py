@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 from replay.errors import ReplayError
 from replay.rollouts.formats.text import SSE_LINE, refuse_pickle
@@ -13,14 +13,10 @@ from replay.values import get, located
 
 _BLOCK = 2**20
 _BLANK = " \t\r\n\ufeff\x1a\x1e"
-_BLANKS = re.compile(f"[{_BLANK}]*")
+_RUNS = {"blank space": re.compile(f"[{_BLANK}]*"), "line": re.compile(".*"), "response": re.compile("(?s).*")}
 
-
-class Entry(NamedTuple):
-    """A record and where it begins. A line is left as text, so that a broken one can be skipped."""
-
-    place: str
-    value: Any
+# Where a record begins, and the record. A line is left as text, so that a broken one can be skipped.
+Entry = tuple[str, Any]
 
 
 def read_entries(file: BinaryIO, name: str, limit: int, whole: bool = False) -> Iterator[Entry]:
@@ -76,13 +72,13 @@ class _Scanner:
         self._read_more()
         start = self._window[:_BLOCK]
         if SSE_LINE.match(start[:8].encode(errors="replace")) or (whole and start.startswith("[")):
-            yield Entry(self._name, self._until(None))
+            yield self._name, self._run("response")
         spans_lines = _spans_lines(start)
         while character := self._next_character():
             if spans_lines and character == "[":
                 yield from self._array()
             else:
-                yield Entry(self._place, self._value() if spans_lines else self._until("\n").rstrip(_BLANK))
+                yield self._place, self._value() if spans_lines else self._run("line").rstrip(_BLANK)
 
     @property
     def _place(self) -> str:
@@ -90,26 +86,24 @@ class _Scanner:
 
     def _array(self) -> Iterator[Entry]:
         """Its items, unless they are the chunks of a stream, which make one entry together."""
-        items, start = self._items(), self._bytes_taken
-        for number, item in enumerate(items):
-            if number == 0 and is_stream_chunk(item.value):
-                item = Entry(item.place, [item.value])
-                for chunk in items:
-                    check_size(self._bytes_taken - start, self._limit, f"{item.place}: the stream")
-                    item.value.append(chunk.value)
-            yield item
-
-    def _items(self) -> Iterator[Entry]:
         self._take(self._position + 1)
-        number = 0
+        start, first_place, number = self._bytes_taken, self._place, 0
+        chunks: list[Any] = []
         while self._next_character() != "]":
             number += 1
-            yield Entry(f"{self._place}, item {number}", self._value())
+            place, item = f"{self._place}, item {number}", self._value()
+            if chunks or (number == 1 and is_stream_chunk(item)):
+                chunks.append(item)
+                check_size(self._bytes_taken - start, self._limit, f"{first_place}: the stream")
+            else:
+                yield place, item
             if self._next_character() == ",":
                 self._take(self._position + 1)
             elif self._next_character() != "]":
                 raise self._broken("expected ',' or ']' after an item")
         self._take(self._position + 1)
+        if chunks:
+            yield first_place, chunks
 
     def _value(self) -> Any:
         place, start = self._place, self._bytes_taken
@@ -133,24 +127,19 @@ class _Scanner:
         check_size(self._bytes_taken - start, self._limit, f"{place}: the value")
         return value
 
-    def _until(self, end: str | None) -> str:
-        """The text before the next `end`, or all the rest."""
+    def _run(self, kind: str) -> str:
+        """Take the blank space, the rest of the line or the rest of the text."""
         place, start, pieces = self._place, self._bytes_taken, []
         while True:
-            found = self._window.find(end, self._position) if end else -1
-            pieces.append(self._take(len(self._window) if found < 0 else found))
-            check_size(self._bytes_taken - start, self._limit, f"{place}: the {'line' if end else 'response'}")
-            if found >= 0 or not self._read_more():
+            pieces.append(self._take(_RUNS[kind].match(self._window, self._position).end()))  # type: ignore[union-attr]
+            check_size(self._bytes_taken - start, self._limit, f"{place}: the {kind}")
+            if self._position < len(self._window) or not self._read_more():
                 return "".join(pieces)
 
     def _next_character(self) -> str:
         """Move to the next one that is not blank and return it, or "" at the end."""
-        place, start = self._place, self._bytes_taken
-        while True:
-            self._take(_BLANKS.match(self._window, self._position).end())  # type: ignore[union-attr]
-            check_size(self._bytes_taken - start, self._limit, f"{place}: the blank space")
-            if self._position < len(self._window) or not self._read_more():
-                return self._window[self._position : self._position + 1]
+        self._run("blank space")
+        return self._window[self._position : self._position + 1]
 
     def _take(self, end: int) -> str:
         text, self._position = self._window[self._position : end], end

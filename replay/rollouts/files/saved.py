@@ -4,9 +4,11 @@ import json
 import os
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import accumulate
+from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +28,7 @@ from replay.values import brief, located, untrusted
 PathLike = str | os.PathLike[str]
 
 FILE_IN_FOLDER = "rollouts.arrow"
-_PARQUET_MAGIC, _ARROW_MAGIC = b"PAR1", b"\xff\xff\xff\xff"
+MAGICS = _PARQUET_MAGIC, _ARROW_MAGIC = b"PAR1", b"\xff\xff\xff\xff"
 _ARROW_END = _ARROW_MAGIC + bytes(4)
 _FRAME_MAGICS = 0xFD2FB528, 0x184D2204  # zstd and LZ4
 _TEXT_SUFFIXES = (".json", ".jsonl", ".ndjson", ".sse", ".gz", ".xz", ".bz2", ".zst", ".csv", ".txt")
@@ -64,8 +66,9 @@ COLUMNS: dict[str, str | list[str]] = {
     "info": "large_string",
     "tensors": "large_binary",
 }
-_PLAIN = ("prompt_length", "reward", "logprob_kind", "finish_reason", "engine", "origin")
-_ARRAYS = ("tokens", "logprobs", "action_mask")
+_LISTS = {name: kind[0] for name, kind in COLUMNS.items() if isinstance(kind, list)}
+_PLAIN = ("tokens", "logprobs", "action_mask", "prompt_length", "reward", "logprob_kind", "finish_reason", "engine")
+_SUPPORT = ("ids", "counts", "logprobs", "replayed")
 _JSON = ("group", "stop_reason", "weight_versions", "placeholders", "info")
 _TENSORS = ("prompt_embeds", "is_token_ids", "assistant_tokens_mask")
 _MEDIA_PREFIX = "multi_modal_inputs."
@@ -79,9 +82,21 @@ def save(experiences: Iterable[Experience], path: PathLike) -> None:
     they arrive, so a generator of any length needs little memory. To add to a collection, save another file into
     its folder: `load` reads them all.
     """
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
     target = saved_file(path)
-    with atomic_file(target) as file:
-        _write(experiences, file, parquet=target.suffix.lower() == ".parquet")
+    schema = pa.schema(COLUMNS | {name: pa.list_(pa.type_for_alias(kind)) for name, kind in _LISTS.items()})
+    is_parquet = target.suffix.lower() == ".parquet"
+    open_writer = partial(pq.ParquetWriter, compression="zstd") if is_parquet else pa.ipc.new_stream
+    pool = pa.system_memory_pool()  # Arrow's own keeps growing for dozens of batches
+    with atomic_file(target) as file, open_writer(file, schema) as writer:
+        for rows in _batches(experiences):
+            with untrusted("An experience"):
+                columns = [
+                    pa.array([row.get(each.name) for row in rows], each.type, memory_pool=pool) for each in schema
+                ]
+            writer.write_batch(pa.record_batch(columns, schema=schema))
 
 
 def saved_file(path: PathLike) -> Path:
@@ -94,68 +109,57 @@ def saved_file(path: PathLike) -> Path:
     return path if path.suffix.lower() in (".arrow", ".parquet") and not path.is_dir() else path / FILE_IN_FOLDER
 
 
-def is_saved(start: bytes) -> bool:
-    return start[:4] in (_PARQUET_MAGIC, _ARROW_MAGIC)
-
-
 class SavedFile(Sequence[Experience]):
-    """A memory-mapped file. A row is read, validated and passed through `finish` when it is asked for."""
+    """The `rows` of a memory-mapped file. Each is read, validated and passed through `finish` when it is asked for."""
 
     def __init__(self, path: Path, limit: int, finish: Callable[[Experience], Experience]) -> None:
         import pyarrow as pa
 
         self._path, self._limit, self._finish = path, limit, finish
-        with located(str(path)):
-            try:
-                with pa.memory_map(str(path)) as mapped:
-                    data = mapped.read_buffer()
-                is_parquet = data[:4].to_pybytes() == _PARQUET_MAGIC
-                columns, sizes, self._read = (_open_parquet if is_parquet else _open_arrow)(data, limit)
-            except (pa.ArrowException, OSError, EOFError, UnicodeError) as error:
-                raise ReplayError(f"The file cannot be read ({str(error)[:200]}). Was it copied whole?") from None
+        with _reading(str(path)), pa.memory_map(str(path)) as mapped:
+            data = mapped.read_buffer()
+            is_parquet = data[:4].to_pybytes() == _PARQUET_MAGIC
+            columns, sizes, self._read = (_open_parquet if is_parquet else _open_arrow)(data, limit)
             self._starts = list(accumulate(sizes, initial=0))
-            self._rows: Sequence[int] = range(self._starts[-1])
+            self.rows: Sequence[int] = range(self._starts[-1])
             if VERSION_COLUMN not in columns:
                 raise ReplayError(f"This dataset was not written by replay.save: its columns are {brief(columns)}.")
-            if self._rows:
-                with untrusted("The first row"):
-                    _check_version(self._row(0)[VERSION_COLUMN])
+            if self.rows:
+                _check_version(self._row(0)[VERSION_COLUMN])
             if missing := [name for name in COLUMNS if name not in columns]:
                 raise ReplayError(f"The dataset has lost the columns {', '.join(missing)}.")
-        self.bytes_per_row = len(data) // max(len(self), 1)
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self.rows)
 
     def __getitem__(self, index: Any) -> Any:
-        number = self._rows[index]
-        where = f"{self._path} row {number}"
-        with located(where), untrusted("The row"):
-            row = self._row(number)
+        where = f"{self._path} row {self.rows[index]}"
+        with _reading(where):
+            row = self._row(self.rows[index])
             check_size(_row_bytes(row), self._limit, "The row")
             experience = with_labels(from_row(row), origin=row["origin"] or where)
         return self._finish(experience)
 
-    def drop_bad_rows(self) -> list[str]:
-        """Read every row once, leave out those that fail, and return their errors."""
-        errors = {}
-        for index in range(len(self)):
-            try:
-                self[index]
-            except ReplayError as error:
-                errors[index] = str(error)
-        self._rows = [row for index, row in enumerate(self._rows) if index not in errors]
-        return list(errors.values())
-
     def _row(self, number: int) -> dict[str, Any]:
-        import pyarrow as pa
-
         block = bisect_right(self._starts, number) - 1
+        row = self._read(block, number - self._starts[block])
+        cells = {name: row[name][0] for name in row.column_names if name in COLUMNS}
+        return {
+            name: cell.values.to_numpy(zero_copy_only=False) if name in _LISTS and cell.is_valid else cell.as_py()
+            for name, cell in cells.items()
+        }
+
+
+@contextmanager
+def _reading(where: str) -> Iterator[None]:
+    from pyarrow import ArrowException
+    from safetensors import SafetensorError
+
+    with located(where), untrusted("The file"):
         try:
-            row = self._read(block, number - self._starts[block])
-            return {name: _from_scalar(row[name][0]) for name in row.column_names if name in COLUMNS}
-        except (pa.ArrowException, OSError) as error:
-            raise ReplayError(f"The file is damaged ({str(error)[:200]}).") from None
+            yield
+        except (ArrowException, SafetensorError, OSError, EOFError, UnicodeError) as error:
+            raise ReplayError(f"The file is damaged ({str(error)[:200]}). Was it copied whole?") from None
 
 
 def _open_arrow(data: Any, limit: int) -> tuple[list[str], list[int], Callable[[int, int], Any]]:
@@ -207,38 +211,6 @@ def _open_parquet(data: Any, limit: int) -> tuple[list[str], list[int], Callable
     return index.schema_arrow.names, [group.num_rows for group in groups], lambda group, row: read(group).slice(row, 1)
 
 
-def _from_scalar(scalar: Any) -> Any:
-    import pyarrow as pa
-
-    if not scalar.is_valid:
-        return None
-    if isinstance(scalar, pa.DictionaryScalar):
-        return _from_scalar(scalar.value)
-    if isinstance(scalar, pa.ListScalar):
-        return scalar.values.to_numpy(zero_copy_only=False)
-    if isinstance(scalar, pa.BinaryScalar) and not isinstance(scalar, pa.StringScalar):
-        return memoryview(scalar.as_buffer())
-    return scalar.as_py()
-
-
-def _write(experiences: Iterable[Experience], file: Any, parquet: bool) -> None:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    types = {
-        name: pa.list_(pa.type_for_alias(kind[0])) if isinstance(kind, list) else kind for name, kind in COLUMNS.items()
-    }
-    schema = pa.schema(types)
-    pool = pa.system_memory_pool()  # Arrow's own keeps growing for dozens of batches
-    with pq.ParquetWriter(file, schema, compression="zstd") if parquet else pa.ipc.new_stream(file, schema) as writer:
-        for batch in _batches(experiences):
-            with untrusted("An experience"):
-                columns = [
-                    pa.array([row.get(each.name) for row in batch], each.type, memory_pool=pool) for each in schema
-                ]
-            writer.write_batch(pa.record_batch(columns, schema=schema))
-
-
 def _batches(experiences: Iterable[Experience]) -> Iterator[list[dict[str, Any]]]:
     batch, size = [], 0
     for index, experience in enumerate(experiences):
@@ -246,9 +218,6 @@ def _batches(experiences: Iterable[Experience]) -> Iterator[list[dict[str, Any]]
             raise ReplayError(f"save takes experiences, but item {index} is {brief(experience)}.")
         with located(experience.origin or f"Experience {index}"):
             row = to_row(experience)
-        for name, kind in COLUMNS.items():
-            if isinstance(kind, list) and row.get(name) is not None:
-                row[name] = row[name].astype(kind[0], copy=False)
         batch.append(row)
         size += _row_bytes(row)
         if size >= _BYTES_PER_BATCH:
@@ -264,32 +233,26 @@ def _row_bytes(row: dict[str, Any]) -> int:
 
 def to_row(experience: Experience) -> dict[str, Any]:
     row = {name: getattr(experience, name) for name in _PLAIN}
-    row |= {name: getattr(experience, name).numpy() for name in _ARRAYS}
     row |= {name: _to_json(getattr(experience, name), name) for name in _JSON}
     row["sampling"] = _to_json(experience.sampling and asdict(experience.sampling), "sampling")
     row["tensors"] = _pack_tensors(experience)
-    if (support := experience.support) is not None:
-        row |= {
-            "support_ids": support.ids.numpy(),
-            "support_counts": support.counts.numpy(),
-            "support_logprobs": None if support.logprobs is None else support.logprobs.numpy(),
-            "support_replayed": support.replayed,
-        }
+    if experience.support is not None:
+        row |= {f"support_{name}": getattr(experience.support, name) for name in _SUPPORT}
     if experience.routed_experts is not None:
         row |= _pack_routes(experience.routed_experts.numpy())
-    return {VERSION_COLUMN: FORMAT_VERSION, **row}
+    row |= {name: np.asarray(row[name].numpy(), kind) for name, kind in _LISTS.items() if row.get(name) is not None}
+    return {VERSION_COLUMN: FORMAT_VERSION, "origin": experience.origin, **row}
 
 
 def from_row(row: dict[str, Any]) -> Experience:
     """The experience in `row`, validated like any other, because the file may have been edited."""
     _check_version(row[VERSION_COLUMN])
-    fields = {name: row[name] for name in (*_PLAIN, *_ARRAYS) if name != "origin"}
+    fields = {name: row[name] for name in _PLAIN}
     fields |= {name: json.loads(row[name]) for name in _JSON if row[name] is not None}
     if row["sampling"] is not None:
         fields["sampling"] = Sampling(**json.loads(row["sampling"]))
     if row["support_counts"] is not None:
-        parts = (row[f"support_{name}"] for name in ("ids", "counts", "logprobs", "replayed"))
-        fields["support"] = Support(*parts)
+        fields["support"] = Support(**{name: row[f"support_{name}"] for name in _SUPPORT})
     if row["routed_experts"] is not None:
         fields["routed_experts"] = _unpack_routes(row)
     return Experience(**fields, **_unpack_tensors(row["tensors"]))
@@ -343,28 +306,16 @@ def _pack_tensors(experience: Experience) -> bytes | None:
     return save({name: value.clone(memory_format=torch.contiguous_format) for name, value in tensors.items()})
 
 
-def _unpack_tensors(data: memoryview | None) -> dict[str, Any]:
-    if data is None:
-        return {}
-    from safetensors import SafetensorError
+def _unpack_tensors(data: bytes | None) -> dict[str, Any]:
     from safetensors.torch import load
 
-    try:
-        tensors = load(bytes(data))
-    except SafetensorError as error:
-        raise ReplayError(f"The tensors column is corrupt ({error}).") from None
+    tensors = {} if data is None else load(data)
     media = {name.removeprefix(_MEDIA_PREFIX): tensors[name] for name in tensors if name.startswith(_MEDIA_PREFIX)}
     return {"multi_modal_inputs": media, **{name: tensors.get(name) for name in _TENSORS}}
 
 
 def _to_json(value: Any, name: str) -> str | None:
     try:
-        return None if value is None else json.dumps(value, default=_as_plain_data)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise ReplayError(f"{name} cannot be saved, because it is not JSON data ({error}).") from None
-
-
-def _as_plain_data(value: Any) -> Any:
-    if isinstance(value, torch.Tensor | np.ndarray | np.generic):
-        return value.tolist()
-    raise TypeError(f"it holds a {type(value).__name__}")
+        return None if value is None else json.dumps(value, default=methodcaller("tolist"))
+    except (AttributeError, TypeError, ValueError, RecursionError) as error:
+        raise ReplayError(f"{name} cannot be saved, because it is neither JSON data nor an array ({error}).") from None

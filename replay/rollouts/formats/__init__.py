@@ -1,1 +1,1 @@
-"""The wire formats. Each reader turns one engine's response into `Draft`s; `replay.rollouts.decoder` does the rest."""
+"""The wire formats. `streams` gathers whole responses, and `choices` or `frameworks` reads each sample of one."""

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replay.errors import ReplayError
-from replay.rollouts.routes import MAX_EXPERTS, check_expert_range, check_route_shape, pad_front
+from replay.rollouts.routes import MAX_EXPERTS, NOT_RECORDED, check_expert_range, check_route_shape
 from replay.values import as_list, brief, first, get, integer, integers
 
 Base64 = str | bytes | bytearray | memoryview
@@ -45,23 +45,16 @@ def from_bytes(data: bytes | memoryview, dtype: Any, name: str, shape: Any = Non
     return np.frombuffer(data, dtype).reshape(sizes)
 
 
-def _from_packed(packed: Mapping, name: str, dtypes: tuple[str, ...]) -> np.ndarray:
-    """The array in prime-rl's `{data, shape, dtype}`."""
-    dtype = packed.get("dtype")
-    if dtype not in dtypes or packed.get("shape") is None:
-        raise ReplayError(
-            f"{name} needs data, a shape and a dtype of {' or '.join(dtypes)}, not {brief(dict(packed))}."
-        )
-    return from_bytes(from_base64(packed.get("data"), name), np.dtype(dtype).newbyteorder("<"), name, packed["shape"])
-
-
 def unpack(value: Any, name: str, *dtypes: str) -> Any:
-    """`value` itself unless it is packed or bare base64, which is read as the first of `dtypes`."""
+    """Read prime-rl's `{data, shape, dtype}`, or bare base64 as the first of `dtypes`. Other values pass through."""
+    dtype, shape = dtypes[0], None
     if isinstance(value, Mapping):
-        return _from_packed(value, name, dtypes)
-    if isinstance(value, Base64):
-        return from_bytes(from_base64(value, name), np.dtype(dtypes[0]).newbyteorder("<"), name)
-    return value
+        if value.get("dtype") not in dtypes or value.get("shape") is None:
+            raise ReplayError(f"{name} needs data, a shape and a dtype of {' or '.join(dtypes)}, not {brief(value)}.")
+        value, dtype, shape = value.get("data"), value["dtype"], value["shape"]
+    elif not isinstance(value, Base64):
+        return value
+    return from_bytes(from_base64(value, name), np.dtype(dtype).newbyteorder("<"), name, shape)
 
 
 def from_npy(data: bytes, name: str) -> np.ndarray:
@@ -77,6 +70,13 @@ def from_npy(data: bytes, name: str) -> np.ndarray:
         raise ReplayError(f"{name} must hold integers, but its .npy header says {brief(str(dtype))}.")
     array = from_bytes(memoryview(data)[header.tell() :], dtype, name, shape[::-1] if fortran_order else shape)
     return array.T if fortran_order else array
+
+
+def counts_from_offsets(offsets: Any, rows: int, name: str) -> np.ndarray:
+    offsets = integers(offsets, name).astype(np.int64)
+    if len(offsets) != rows + 1 or offsets[0] != 0 or (np.diff(offsets) <= 0).any():
+        raise ReplayError(f"{name} must be {rows + 1} strictly rising numbers from 0, for {rows} completion tokens.")
+    return np.diff(offsets)
 
 
 class ModelShape(NamedTuple):
@@ -109,20 +109,23 @@ class ModelShape(NamedTuple):
                 f"{_NAME} has {layers} layers with {top_k} experts per token, but the config has {self.layers} with "
                 f"{self.top_k}. The routes come from another model."
             )
-        if self.experts is not None or routes.dtype != np.uint8:
-            check_expert_range(routes, self.experts or MAX_EXPERTS, lowest)
+        check_expert_range(routes, self.experts or MAX_EXPERTS, lowest)
 
 
 def read_routes(payload: Any, prompt_length: int, num_tokens: int, start: int | None, model: ModelShape) -> np.ndarray:
     """[T-1, L, K] from a payload that begins at row `start`, which is None if no request says."""
     if isinstance(payload, Mapping):
-        start = _packed_start(payload, start, prompt_length)
-        payload = _from_packed(payload, _NAME, ("uint8", "uint16", "int16", "int32"))
+        requested, start = start, integer(first(payload.get("start"), start, 0), f"The start of {_NAME}")
+        if start > prompt_length:
+            raise ReplayError(f"{_NAME} starts at row {start}, after the end of the {prompt_length} prompt tokens.")
+        if requested not in (None, start):
+            raise ReplayError(f"{_NAME} starts at row {start}, but the request asked for row {requested}.")
+        payload = unpack(payload, _NAME, "uint8", "uint16", "int16", "int32")
     elif isinstance(payload, Base64):
         data = from_base64(payload, _NAME)
         payload = from_npy(data, _NAME) if data.startswith(_NPY_MAGIC) else _from_bare_int32(data, model)
     routes = integers(payload, _NAME, ndim=3)
-    check_route_shape(*routes.shape)
+    check_route_shape(num_tokens - 1, *routes.shape[1:])
     expected = num_tokens - 1 - (start or 0)
     if len(routes) != expected:
         raise ReplayError(
@@ -131,7 +134,8 @@ def read_routes(payload: Any, prompt_length: int, num_tokens: int, start: int | 
             "repeats its routed_experts_prompt_start (vLLM) or routed_experts_start_len (SGLang)."
         )
     model.check(routes)
-    return pad_front(routes, start or 0)
+    unrecorded = np.full((start or 0, *routes.shape[1:]), NOT_RECORDED, np.int16)
+    return np.concatenate([unrecorded, routes], dtype=np.int16, casting="unsafe") if start else routes
 
 
 def _from_bare_int32(data: bytes, model: ModelShape) -> np.ndarray:
@@ -147,15 +151,6 @@ def _from_bare_int32(data: bytes, model: ModelShape) -> np.ndarray:
             f"{model.top_k} experts per token. The config is another model's, or the payload was cut short."
         )
     return from_bytes(data, "<i4", _NAME, [rows, model.layers, model.top_k])
-
-
-def _packed_start(payload: Mapping, requested: int | None, prompt_length: int) -> int:
-    start = integer(first(payload.get("start"), requested, 0), f"The start of {_NAME}")
-    if start > prompt_length:
-        raise ReplayError(f"{_NAME} starts at row {start}, after the end of the {prompt_length} prompt tokens.")
-    if requested not in (None, start):
-        raise ReplayError(f"{_NAME} starts at row {start}, but the request asked for row {requested}.")
-    return start
 
 
 def _size(config: Any, names: tuple[str, ...]) -> int | None:

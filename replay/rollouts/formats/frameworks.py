@@ -8,15 +8,9 @@ import torch
 
 from replay.errors import ReplayError
 from replay.rollouts.experience import Experience
-from replay.rollouts.formats.arrays import ModelShape, from_base64, from_bytes, unpack
+from replay.rollouts.formats.arrays import ModelShape, counts_from_offsets, from_base64, from_bytes, unpack
 from replay.rollouts.formats.draft import Draft
-from replay.rollouts.formats.logprobs import (
-    check_member_logprobs,
-    counts_from_offsets,
-    read_support,
-    sampled_logprobs,
-    top_logprobs,
-)
+from replay.rollouts.formats.logprobs import check_member_logprobs, read_support, sampled_logprobs, top_logprobs
 from replay.rollouts.routes import NOT_RECORDED
 from replay.rollouts.support import Support, is_replayed
 from replay.values import any_tensor, as_mapping, brief, first, get, integer, integers, token_ids
@@ -36,9 +30,8 @@ def read_compact(compact: Any, completion: np.ndarray, support: Support | None) 
         raise ReplayError(f"compact_logprobs has format {brief(compact.get('format'))}, not {_COMPACT_FORMAT!r}.")
     counts = counts_from_offsets(compact.get("offsets"), len(completion), "The offsets of compact_logprobs")
     requested = integer(compact.get("num_top_logprobs"), "num_top_logprobs", minimum=-1)
-    words = from_bytes(
-        from_base64(compact.get("data"), "compact_logprobs"), "<u4", "compact_logprobs", [2, counts.sum()]
-    )
+    data = from_base64(compact.get("data"), "compact_logprobs")
+    words = from_bytes(data, "<u4", "compact_logprobs", [2, counts.sum()])
     ids, logprobs = token_ids(words[0], "compact_logprobs"), words[1].view("<f4")
     if not (np.isfinite(logprobs) & (logprobs <= _COMPACT_HIGHEST_LOGPROB)).all():
         raise ReplayError("compact_logprobs holds a logprob that is positive or not finite.")
@@ -70,7 +63,7 @@ def read_renderers_result(result: Mapping) -> Draft:
         routes=result.get("routed_experts"),
         finish_reason=result.get("finish_reason"),
         weight_versions=result.get("weight_versions"),
-        extras={
+        media={
             "placeholders": first(result.get("mm_placeholders"), get(media, "mm_placeholders")),
             "multi_modal_inputs": _forward_inputs(media) or None,
             "assistant_tokens_mask": result.get("assistant_tokens_mask"),
@@ -138,6 +131,8 @@ def read_trinity(source: Any, model: ModelShape) -> Experience:
     logprobs = np.full(max(len(tokens) - prompt_length, 0), np.nan) if is_dummy else get(source, "logprobs")
     if logprobs is None or (not len(logprobs) and len(tokens) > prompt_length):
         raise ReplayError("This Trinity experience has no logprobs. Have its workflow ask the engine for them.")
+    eid = get(source, "eid")
+    task = get(eid, "tid", f"{get(eid, 'batch', '')}/{get(eid, 'task', '')}")
     info = {name: value for name in _KEPT_IN_INFO if (value := get(source, name))}
     return Experience(
         tokens=tokens,  # type: ignore[arg-type]
@@ -146,7 +141,7 @@ def read_trinity(source: Any, model: ModelShape) -> Experience:
         action_mask=get(source, "action_mask"),
         routed_experts=None if is_dummy else _routes(get(source, "routed_experts"), model),
         reward=get(source, "reward"),
-        group=_task(get(source, "eid")),
+        group=None if task == "/" else task,
         finish_reason=None if status is None else "length",
         multi_modal_inputs=get(source, "multi_modal_inputs"),
         info={**info, **as_mapping(get(source, "info"), "info")},
@@ -164,8 +159,3 @@ def _routes(value: Any, model: ModelShape) -> Any:
         )
     model.check(routes, lowest=NOT_RECORDED)
     return routes
-
-
-def _task(eid: Any) -> str | None:
-    task = get(eid, "tid", f"{get(eid, 'batch', '')}/{get(eid, 'task', '')}")
-    return None if task == "/" else task

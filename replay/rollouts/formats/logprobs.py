@@ -1,8 +1,9 @@
 """Read the logprobs, top logprobs and supports in a response, and check that they belong to its tokens."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from replay.errors import ReplayError
 from replay.rollouts.experience import LOGPROB_SENTINEL
 from replay.rollouts.formats.arrays import unpack
 from replay.rollouts.support import Support, check_holds_sampled, member_rows
-from replay.values import as_list, as_mapping, brief, first, floats, get, integers, token_ids
+from replay.values import as_list, as_mapping, brief, first, floats, get, token_ids
 
 _ID_STRING = re.compile(r"token_id:(-?[0-9]{1,12})")
 MASS_TOLERANCE = 1e-4
@@ -33,8 +34,7 @@ class Logprobs:
         return Logprobs(self.values[count:], self.ids and self.ids[count:], self.candidates and self.candidates[count:])
 
     def check_belong_to(self, completion: np.ndarray) -> None:
-        if len(self.values) != len(completion):
-            raise ReplayError(f"There are {len(self.values)} logprobs for {len(completion)} completion tokens.")
+        _check_count(self.values, completion)
         if self.ids is not None:
             differs = token_ids(self.ids, "The logprobs' token list") != completion
             if differs.any():
@@ -62,24 +62,19 @@ def _from_entries(entries: list | tuple) -> Logprobs:
     except (TypeError, KeyError):
         entry = next(entry for entry in entries if not isinstance(entry, Mapping) or "logprob" not in entry)
         raise ReplayError(f"Each entry of logprobs.content needs a logprob, but one is {brief(entry)}.") from None
-    ids = _entry_ids(entries)
-    if ids is None or max(map(len, tops), default=0) < 2:
-        return Logprobs(values, ids)
-    return Logprobs(values, ids, _candidates([(_entry_ids(top), [entry["logprob"] for entry in top]) for top in tops]))
+    rows = ((_entry_ids(top), [entry["logprob"] for entry in top]) for top in tops)
+    return Logprobs(values, _entry_ids(entries), _candidates(tops, rows))
 
 
 def _from_lists(logprobs: Mapping) -> Logprobs:
     values = list(as_list(logprobs["token_logprobs"], "token_logprobs"))
     ids = _ids_in_strings(as_list(logprobs.get("tokens"), "logprobs.tokens")) or None
     tops = [as_mapping(top, "top_logprobs") for top in as_list(logprobs.get("top_logprobs"), "top_logprobs")]
-    if ids is None or len(tops) != len(values) or max(map(len, tops), default=0) < 2:
-        return Logprobs(values, ids)
-    return Logprobs(values, ids, _candidates([(_ids_in_strings(list(top)), list(top.values())) for top in tops]))
+    return Logprobs(values, ids, _candidates(tops, ((_ids_in_strings(top), top.values()) for top in tops)))
 
 
 def _from_maps(maps: list, completion: list) -> Logprobs:
-    if len(maps) != len(completion):
-        raise ReplayError(f"There are {len(maps)} logprobs for {len(completion)} completion tokens.")
+    _check_count(maps, completion)
     rows = [{token: get(entry, "logprob") for token, entry in (row or {}).items()} for row in maps]
     for position, (row, token) in enumerate(zip(rows, completion, strict=True)):
         if row and token not in row and token >= 0:
@@ -88,27 +83,29 @@ def _from_maps(maps: list, completion: list) -> Logprobs:
     return Logprobs(values, None, rows if max(map(len, rows), default=0) > 1 else None)
 
 
+def _check_count(logprobs: Any, completion: Any) -> None:
+    if len(logprobs) != len(completion):
+        raise ReplayError(f"There are {len(logprobs)} logprobs for {len(completion)} completion tokens.")
+
+
 def _entry_ids(entries: list | tuple) -> list | None:
     if entries and entries[0].get("token_id") is not None:
         return [entry.get("token_id") for entry in entries]
     return _ids_in_strings([entry.get("token") for entry in entries])
 
 
-def _ids_in_strings(tokens: list | tuple) -> list[int] | None:
+def _ids_in_strings(tokens: Collection) -> list[int] | None:
     """The ids in strings such as "token_id:7", or None. Text is never tokenised again, which may give other ids."""
-    ids = []
-    for token in tokens:
-        match = _ID_STRING.fullmatch(token) if isinstance(token, str) else None
-        if match is None:
-            return None
-        ids.append(int(match[1]))
-    return ids
+    matches = [match for token in tokens if isinstance(token, str) and (match := _ID_STRING.fullmatch(token))]
+    return [int(match[1]) for match in matches] if len(matches) == len(tokens) else None
 
 
-def _candidates(rows: list[tuple[Any, list]]) -> Candidates | None:
-    if any(ids is None for ids, _ in rows):
+def _candidates(tops: list, rows: Iterable[tuple]) -> Candidates | None:
+    """`rows` of ids and logprobs as dicts, if `tops` lists more than the sampled tokens and names them by id."""
+    if max(map(len, tops), default=0) < 2:
         return None
-    return [dict(zip(ids, logprobs, strict=True)) for ids, logprobs in rows]
+    named = [dict(zip(*row, strict=True)) for row in takewhile(lambda row: row[0] is not None, rows)]
+    return named if len(named) == len(tops) else None
 
 
 def read_support(value: Any, replayed: bool = True) -> Support:
@@ -121,13 +118,6 @@ def read_support(value: Any, replayed: bool = True) -> Support:
         unpack(get(value, "logprobs"), "The support's logprobs", "float32"),
         first(get(value, "replayed"), replayed),
     )
-
-
-def counts_from_offsets(offsets: Any, rows: int, name: str) -> np.ndarray:
-    offsets = integers(offsets, name).astype(np.int64)
-    if len(offsets) != rows + 1 or offsets[0] != 0 or (np.diff(offsets) <= 0).any():
-        raise ReplayError(f"{name} must be {rows + 1} strictly rising numbers from 0, for {rows} completion tokens.")
-    return np.diff(offsets)
 
 
 def check_support(support: Support, completion: np.ndarray) -> None:
@@ -168,21 +158,22 @@ def sampled_logprobs(support: Support, completion: np.ndarray, reported: Any = N
     check_member_logprobs(support)
     assert support.logprobs is not None
     logprobs = support.logprobs.numpy()[support.ids.numpy() == np.repeat(completion, support.counts.numpy())]
-    if reported is None:
-        return logprobs
-    reported = floats(reported, "logprobs")
-    if len(reported) == len(logprobs):
-        differs = (np.abs(reported - logprobs) > MASS_TOLERANCE) & (reported > LOGPROB_SENTINEL)
-        if differs.any():
-            row = differs.argmax()
-            raise ReplayError(
-                f"Completion token {row} has logprob {reported[row]:.5f}, but {logprobs[row]:.5f} in its support."
-            )
+    reported = floats(first(reported, logprobs), "logprobs")
+    _check_count(reported, completion)
+    if (differs := (np.abs(reported - logprobs) > MASS_TOLERANCE) & (reported > LOGPROB_SENTINEL)).any():
+        row = differs.argmax()
+        raise ReplayError(f"Token {row} has logprob {reported[row]:.5f}, but {logprobs[row]:.5f} in its support.")
     return reported
 
 
-def with_candidate_logprobs(support: Support, candidates: Candidates) -> Support:
-    """The support with the logprobs of those members that are among the candidates, and NaN for the others."""
+def with_top_logprobs(support: Support | None, candidates: Candidates, completion: np.ndarray) -> Support | None:
+    """Give the members of `support` their logprobs, NaN where unknown. Without a support, keep the top logprobs."""
+    if support is None:
+        # vLLM lists the sampled token first. Rows of two lengths are k candidates and k plus an unlikely sample. Rows
+        # of one length may have been cut to k, in which case only k - 1 of them are sure to be the likeliest.
+        lengths = {len(row) for row in candidates if row}
+        return top_logprobs(candidates, min(lengths, default=0) - (len(lengths) == 1))
+    check_support(support, completion)
     rows = member_rows(support.counts.numpy()).tolist()
     found = [candidates[row].get(token) for row, token in zip(rows, support.ids.tolist(), strict=True)]
     logprobs = floats(found, "top_logprobs")
@@ -197,14 +188,9 @@ def top_logprobs(candidates: Candidates, size: int) -> Support | None:
     """
     if size < 1:
         return None
-    rows = [_likeliest(row.items(), size) for row in candidates]
-    ids = token_ids([token for row in rows for token, _ in row], "top_logprobs")
-    return Support(ids, [len(row) for row in rows], [logprob for row in rows for _, logprob in row], replayed=False)
-
-
-def _likeliest(row: Iterable[tuple[int, float | None]], size: int) -> list[tuple[int, float]]:
-    usable = [(token, logprob) for token, logprob in row if logprob is not None and logprob > LOGPROB_SENTINEL]
-    usable.sort(key=lambda member: -member[1])
-    if len(usable) <= size:
-        return usable
-    return [member for member in usable[:size] if member[1] > usable[size][1]]
+    rows = []
+    for row in candidates:
+        usable = {token: value for token, value in row.items() if value is not None and value > LOGPROB_SENTINEL}
+        ranked = sorted(usable.items(), key=lambda member: -member[1])
+        rows.append({token: value for token, value in ranked if len(ranked) <= size or value > ranked[size][1]})
+    return Support.from_rows(map(list, rows), [row.values() for row in rows], replayed=False)

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from replay.errors import ReplayError
-from replay.rollouts.formats import sglang
 from replay.rollouts.formats.arrays import from_base64, from_npy
-from replay.rollouts.formats.draft import UNFINISHED
+from replay.rollouts.formats.choices import UNFINISHED, read_finish
 from replay.rollouts.formats.frameworks import is_trinity
 from replay.rollouts.formats.text import DONE, EventParser, Text
 from replay.values import as_list, as_mapping, brief, first, get, integer, untrusted
@@ -27,7 +26,7 @@ class Assembler:
     """Merges events into responses. It never changes an event, and keeps one copy of a cumulative stream's tokens.
 
     Attributes:
-        responses: in order of first appearance. SGLang's results share one, `{"items": [...]}`.
+        responses: in order of first appearance. SGLang's /generate results become the choices of one.
         done: the stream announced its end, so it was not merely closed early.
     """
 
@@ -42,7 +41,9 @@ class Assembler:
     @property
     def responses(self) -> list[Any]:
         items = sorted(self._items, key=lambda item: item.get("index", 0))
-        return [*self._responses, {"items": items}] if items else self._responses
+        return (
+            [*self._responses, {"choices": dict(enumerate(map(_item_as_choice, items)))}] if items else self._responses
+        )
 
     def add(self, chunk: Any) -> None:
         """Take an event, or a piece of a stream's text."""
@@ -63,14 +64,13 @@ class Assembler:
             self._responses.append(event)
         elif get(event, "outputs") is not None and get(event, "request_id") is not None:
             self._add_chunk(_from_request_output(event))
-        else:
-            self._add_json(event.model_dump(warnings=False) if hasattr(event, "model_dump") else event)
-
-    def _add_json(self, event: Any) -> None:
-        if not isinstance(event, Mapping):
+        elif hasattr(event, "model_dump"):
+            self._add_event(event.model_dump(warnings=False))
+        elif not isinstance(event, Mapping):
             raise ReplayError(f"This is no response of vLLM, SGLang, prime-rl or Trinity: {brief(event)}.")
-        _raise_engine_error(event)
-        if event.get("choices") is not None:
+        elif event.get("object") == "error" or first(event.get("error"), event.get("detail")) is not None:
+            raise _engine_error(first(event.get("error"), event.get("detail"), event))
+        elif event.get("choices") is not None:
             self._add_chunk(event)
         elif event.get("meta_info") is not None:
             self._add_item(event)
@@ -125,18 +125,13 @@ class Assembler:
             item["index"] = integer(item["index"], "index")
 
 
-def _raise_engine_error(event: Mapping) -> None:
-    error = event if event.get("object") == "error" else first(event.get("error"), event.get("detail"))
-    if error is None:
-        return
+def _engine_error(error: Any) -> ReplayError:
     message, code = get(error, "message", error), get(error, "code")
     if message == "":
-        message = (
-            "no message; see the server's log. vLLM with --return-sampling-mask needs temperature and top_k above 0"
-        )
+        message = "no message; see the server's log. vLLM's --return-sampling-mask needs temperature and top_k above 0"
     status = "" if code is None else f" {brief(code)}"
     text = message[:500] if isinstance(message, str) else brief(message)
-    raise ReplayError(f"The engine answered with error{status} instead of a sample: {text}")
+    return ReplayError(f"The engine answered with error{status} instead of a sample: {text}")
 
 
 def _by_index(choices: Any) -> dict[int, Mapping]:
@@ -148,7 +143,7 @@ def _by_index(choices: Any) -> dict[int, Mapping]:
 
 
 def _is_finished(record: Mapping) -> bool:
-    return sglang.read_finish(record.get("finish_reason"))[0] != UNFINISHED
+    return read_finish(record.get("finish_reason"))[0] != UNFINISHED
 
 
 def _is_another(response: Mapping, choices: dict[int, Mapping]) -> bool:
@@ -205,7 +200,7 @@ def _merge_item(item: dict, event: Mapping, meta: Mapping) -> None:
     had = len(first(item.get("output_ids"), held.get("output_token_logprobs"), ()))
     arrived = len(as_list(first(event.get("output_ids"), meta.get("output_token_logprobs")), "output_ids"))
     total = integer(get(meta, "completion_tokens", arrived), "completion_tokens")
-    aborted = sglang.read_finish(meta.get("finish_reason"))[0] == "abort"
+    aborted = read_finish(meta.get("finish_reason"))[0] == "abort"
     # An abort's closing event may repeat the last id, or have lost the tokens.
     nothing_new = (had > 0 and total == had) or (aborted and (not arrived or total < had))
     if not nothing_new and (total < had or total not in (arrived, had + arrived)):
@@ -223,6 +218,11 @@ def _merge_item(item: dict, event: Mapping, meta: Mapping) -> None:
                 target[name] = list(as_list(value, name)) if name in deltas else value
     if had:
         held.pop("output_token_sampling_mask_length", None)
+
+
+def _item_as_choice(item: Mapping) -> dict[str, Any]:
+    kept = {name: item.get(name) for name in ("index", "meta_info", "prompt_token_ids", "assistant_tokens_mask")}
+    return {**kept, "token_ids": item.get("output_ids"), "finish_reason": item["meta_info"].get("finish_reason")}
 
 
 def _from_request_output(output: Any) -> dict[str, Any]:
