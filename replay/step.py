@@ -7,7 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from replay.losses import Recipe, Totals, correct, policy_loss, totals
+from replay.losses import GSPO, LossOutput, Recipe, Stale, Totals, correct, policy_loss, totals
+from replay.losses.objectives import OBJECTIVES
+from replay.losses.rejection import RULES
+from replay.losses.weights import WEIGHTS
 from replay.metrics import Metrics
 from replay.rollouts import Batch
 from replay.scoring import Scores, score
@@ -97,17 +100,21 @@ class UpdateRule:
 
     def loss(self, model: nn.Module, micro: MicroBatch, denominators: Denominators | None) -> MicroLoss:
         """The training pass. Without `denominators`, this micro-batch is the whole update."""
-        options = {"entropy_grad": self.recipe.needs_entropy, "load_balancing": self.load_balancing > 0}
+
+        def loss_of(logprobs: Tensor, **scored: Any) -> LossOutput:
+            arguments, step = self._loss_arguments(micro, logprobs), denominators and denominators.of_loss
+            return policy_loss(**arguments, **scored, totals=step, ref_logprobs=micro.ref_logprobs)
+
+        options: dict[str, Any] = {"entropy_grad": self.recipe.needs_entropy, "load_balancing": self.load_balancing > 0}
+        # Under fp16, accelerate's gradient scaler multiplies the loss by a number that no hint foresees.
+        device = micro.batch.device.type
+        is_scaled = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.float16
+        if _is_per_token(self.recipe) and not (micro.is_filler or is_scaled):
+            options["loss_hint"] = lambda logprobs: loss_of(logprobs).loss
         scores = self._training_score(model, micro.batch, **options)
         if micro.is_filler:
             return MicroLoss(0 * scores.logprobs.sum(), Metrics(), scores)
-        out = policy_loss(
-            **self._loss_arguments(micro, scores.logprobs),
-            totals=denominators and denominators.of_loss,
-            members=scores.members,
-            entropy=scores.entropy,
-            ref_logprobs=micro.ref_logprobs,
-        )
+        out = loss_of(scores.logprobs, members=scores.members, entropy=scores.entropy)
         loss, metrics = out.loss, scores.metrics + out.metrics
         if scores.load_balancing_loss is not None:
             counted = micro.batch.mask.any(dim=1)
@@ -134,3 +141,14 @@ class UpdateRule:
             "old_logprobs": logprobs.detach() if is_own_anchor else micro.old_logprobs,
             "staleness": micro.staleness,
         }
+
+
+def _is_per_token(recipe: Recipe) -> bool:
+    """Whether each token's gradient is known to depend on that token's logprob alone."""
+    parts = [part for part in (recipe.weight, *recipe.reject) if part is not None and type(part) is not Stale]
+    return (
+        type(recipe.objective) in {*OBJECTIVES.values()} - {GSPO}
+        and all(type(part) in (*WEIGHTS.values(), *RULES.values()) for part in parts)
+        and all(getattr(part, "level", getattr(part, "scope", None)) == "token" for part in parts)
+        and not (recipe.needs_entropy or recipe.needs_members or recipe.needs_prepass)
+    )

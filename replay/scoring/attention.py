@@ -11,13 +11,12 @@ gets a `TreeMask`, which takes over the call of `scaled_dot_product_attention`. 
 import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from einops import rearrange
 from torch import Tensor, nn
 
 from replay.errors import warn_once
@@ -48,19 +47,21 @@ def takes_mask(model: nn.Module) -> bool:
 def pack_inputs(model: nn.Module, pack: Pack, dense: bool) -> dict[str, Any]:
     """Model arguments that keep a pack's sequences apart. With `dense`, a mask is written out in full."""
     stock, config, device = language_model(model), text_config(model), input_device(model)
-    inputs: dict[str, Any] = {"position_ids": to_device(torch.from_numpy(pack.positions)[None], device)}
+    inputs: dict[str, Any] = {"position_ids": to_device(pack.positions[None], device)}
     window = getattr(config, "sliding_window", None) or None
     kinds = set(getattr(config, "layer_types", None) or ["sliding_attention" if window else "full_attention"])
     if takes_mask(model):
         masks: dict[str, Tensor | None] = dict.fromkeys(kinds)
         dtype = stock.dtype if attention_kind(config) == "eager" else torch.bool
         for kind in kinds - {"linear_attention"}:
-            attention = TreeAttention(pack, window if kind == "sliding_attention" else None, device, _repeats(stock))
+            attention = TreeAttention(
+                pack, window if kind == "sliding_attention" else None, device, _repeats(stock, config)
+            )
             masks[kind] = attention.dense(dtype) if dense else TreeMask.of(attention)
         inputs["attention_mask"] = masks if len(masks) > 1 else masks.popitem()[1]
     if "linear_attention" in kinds:
         # The convolution reads each slot's sequence number, and the delta rule reads the bounds.
-        inputs["seq_idx"] = to_device(torch.from_numpy(pack.owners.astype(np.int32))[None], device)
+        inputs["seq_idx"] = to_device(pack.owners.astype(np.int32)[None], device)
     elif takes_mask(model):
         return inputs
     attention = TreeAttention(pack, None, device)
@@ -70,9 +71,8 @@ def pack_inputs(model: nn.Module, pack: Pack, dense: bool) -> dict[str, Any]:
     return inputs | {"replay_segments": (attention.key_slots, attention.bounds)}
 
 
-def _repeats(stock: Any) -> int:
+def _repeats(stock: nn.Module, config: Any) -> int:
     """How many times transformers repeats each key head before it calls SDPA with a mask."""
-    config = stock.config.get_text_config()
     layers = [module for module in stock.modules() if vars(module).get("config") is config]
     return math.gcd(*(vars(layer).get("num_key_value_groups", 0) for layer in layers)) or 1
 
@@ -113,7 +113,8 @@ class TreeAttention:
     def __init__(self, pack: Pack, window: int | None, device: torch.device, repeats: int = 1) -> None:
         self.window = window if window is not None and window <= pack.positions.max() else None
         self.device, self.was_made_dense = device, False
-        self._pack, self._repeats = pack, repeats
+        self.pack, self._repeats, self._on_device = pack, repeats, partial(to_device, device=device)
+        self._block_tokens = _BLOCK_TOKENS["cpu" if device.type == "cpu" else "gpu"]
         reach = len(pack) if self.window is None else self.window - 1
         keys = [slots[-added - reach :] for slots, added in zip(pack.slots, pack.added, strict=True) if added]
         self._query_counts, self._key_counts = [added for added in pack.added if added], [len(each) for each in keys]
@@ -124,12 +125,9 @@ class TreeAttention:
             self.bounds[f"max_length_{side}"] = max(counts)
         self._biases: dict[tuple[int, torch.dtype], Tensor] = {}  # built once, used by every layer
 
-    def __len__(self) -> int:
-        return len(self._pack)
-
     def dense(self, dtype: torch.dtype = torch.bool) -> Tensor:
         """The whole mask, [1, 1, N, N]: True where attention is allowed, or additive for a floating dtype."""
-        self.was_made_dense, pack = True, self._pack
+        self.was_made_dense, pack = True, self.pack
         holds = np.stack([np.bincount(slots, minlength=len(pack)) > 0 for slots in pack.slots])
         positions = self._on_device(pack.positions)
         allowed = self._on_device(holds)[self._on_device(pack.owners)] & (positions <= positions[:, None])
@@ -162,15 +160,10 @@ class TreeAttention:
         # Flash takes one head width, a multiple of 8. Added zeros change no score.
         width = math.ceil(max(query.shape[-1], value.shape[-1]) / 8) * 8
         q, k, v = (_widened(states.squeeze(0).transpose(0, 1), width) for states in (query, key, value))
-        attended: Any = varlen_attn(
-            q,
-            k,
-            v,
-            *(self.bounds[name] for name in ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")),
-            scale=query.shape[-1] ** -0.5 if scale is None else scale,
-            window_size=(-1 if self.window is None else self.window - 1, 0),
-            **_grouped_heads(varlen_attn),
-        )
+        bounds = (self.bounds[name] for name in ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"))
+        scale = query.shape[-1] ** -0.5 if scale is None else scale
+        window = (-1 if self.window is None else self.window - 1, 0)
+        attended: Any = varlen_attn(q, k, v, *bounds, scale=scale, window_size=window, **_grouped_heads(varlen_attn))
         return attended[..., : value.shape[-1]].transpose(0, 1)[None]
 
     def in_blocks(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
@@ -209,15 +202,11 @@ class TreeAttention:
             yield F.scaled_dot_product_attention(tile, key[:, :, seen], value[:, :, seen], bias, **options)
             start += tile.shape[2]
 
-    @property
-    def _block_tokens(self) -> int:
-        return _BLOCK_TOKENS["cpu" if self.device.type == "cpu" else "gpu"]
-
     @cached_property
     def _visible(self) -> np.ndarray:
         """[2, N]: the first and the last of the gathered keys that each query sees."""
         queries, keys = np.array(self._query_counts), np.array(self._key_counts)
-        last = np.arange(len(self)) + np.repeat(keys.cumsum() - queries.cumsum(), queries)
+        last = np.arange(len(self.pack)) + np.repeat(keys.cumsum() - queries.cumsum(), queries)
         first = np.repeat(keys.cumsum() - keys, queries)
         return np.stack([first if self.window is None else np.maximum(first, last - self.window + 1), last])
 
@@ -232,9 +221,6 @@ class TreeAttention:
                 is_long = queries >= 2 * self._block_tokens and keys <= 2 * queries
                 blocks.append((queries, keys, self.window is None and is_long))
         return blocks
-
-    def _on_device(self, array: np.ndarray) -> Tensor:
-        return to_device(torch.from_numpy(array), self.device)
 
 
 def _widened(states: Tensor, width: int) -> Tensor:
@@ -259,8 +245,7 @@ def _flash_works(device: torch.device, dtype: torch.dtype, shapes: tuple[tuple[i
     generator = torch.Generator().manual_seed(0)
 
     def draw(heads: int, width: int, slots: int) -> Tensor:
-        drawn = torch.randn(slots, heads, width, generator=generator, device="cpu").to(device, dtype)
-        return rearrange(drawn, "slots heads width -> 1 heads slots width").requires_grad_()
+        return torch.randn(1, heads, slots, width, generator=generator, device="cpu").to(device, dtype).requires_grad_()
 
     try:
         # The first use may come under no_grad or autocast, or in a checkpoint, which must not see these tensors.
@@ -297,7 +282,7 @@ class TreeMask(Tensor):
     @staticmethod
     def of(attention: TreeAttention) -> "TreeMask":
         blank = torch.zeros((), dtype=torch.bool, device=attention.device)
-        mask = blank.expand(1, 1, len(attention), len(attention)).as_subclass(TreeMask)
+        mask = blank.expand(1, 1, len(attention.pack), len(attention.pack)).as_subclass(TreeMask)
         mask.attention = attention
         return mask
 
@@ -307,7 +292,9 @@ class TreeMask(Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         if func is F.scaled_dot_product_attention:
-            return _take_over_attention(*args, **kwargs)
+            options = dict(zip(_SDPA_ARGUMENTS, args, strict=False)) | kwargs
+            options.pop("is_causal", None)
+            return options.pop("attn_mask").attention.attend(**options)
         if getattr(func, "__name__", "") in _MAY_LEAVE_ELEMENTS_UNREAD and isinstance(mask := args[0], TreeMask):
             with without_tensor_subclasses():
                 result = func(*args, **kwargs)
@@ -319,18 +306,7 @@ class TreeMask(Tensor):
         return func(*args, **kwargs)
 
 
+_SDPA_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 # Checkpointing asks its inputs on a GPU for `get_device`, and sets `requires_grad` before a reentrant second run.
 _METADATA = {"__get__", "__set__", "size", "dim", "numel", "stride", "is_floating_point", "get_device"}
 _MAY_LEAVE_ELEMENTS_UNREAD = {*_METADATA, "__getitem__", "to", "detach"}
-
-
-def _take_over_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: TreeMask,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    **options: Any,
-) -> Tensor:
-    return attn_mask.attention.attend(query, key, value, dropout_p=dropout_p, **options)

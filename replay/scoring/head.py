@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,58 +15,34 @@ from replay.logprobs.tensors import without_autocast
 from replay.models.internals import is_sharded_by_fsdp, never_compiled
 from replay.models.wrappers import has_adapters, unwrap
 
-Result = TypeVar("Result")
-_Step = tuple[Callable[..., Tensor], tuple[Any, ...], tuple[tuple[str, Any], ...]]  # function, args, kwargs
-
 _ELEMENT_WISE: dict[str, Callable[..., Any]] = {
-    "mul": torch.mul,
-    "rmul": torch.mul,
-    "imul": torch.mul,
-    "div": torch.div,
-    "truediv": torch.div,
-    "itruediv": torch.div,
-    "add": torch.add,
-    "radd": torch.add,
-    "iadd": torch.add,
-    "tanh": torch.tanh,
-    "sigmoid": torch.sigmoid,
-    "clamp": torch.clamp,
+    **dict.fromkeys(("mul", "rmul", "imul"), torch.mul),
+    **dict.fromkeys(("div", "truediv", "itruediv"), torch.div),
+    **dict.fromkeys(("add", "radd", "iadd"), torch.add),
+    **{name: getattr(torch, name) for name in ("tanh", "sigmoid", "clamp")},
 }
 _ARITHMETIC = {*_ELEMENT_WISE, "sub", "rsub", "isub"}
 # A cast would undo the fp32 arithmetic, and a cut vocabulary shows in the shape of the model's logits.
 _LEFT_OUT = {"float", "to", "type", "type_as", "contiguous", "clone", "getitem", "view", "view_as", "reshape"}
 
 
-@dataclass(frozen=True)
-class LogitTransform:
-    """What a model does to its logits after the head, such as Granite's division or Gemma's softcap.
-
-    The steps are element-wise, with constant operands, so they apply to any selection of logits.
-    """
-
-    steps: tuple[_Step, ...]
-
-    def __call__(self, logits: Tensor) -> Tensor:
-        for function, args, kwargs in self.steps:
-            logits = function(logits, *args, **dict(kwargs))
-        return logits
-
-
 class TransformTracer(TorchFunctionMode):
-    """Records what a forward pass does to one tensor. It skips what it does not know, so check the result.
+    """Records what a model does to its logits after the head, such as Granite's division or Gemma's softcap.
 
-    No such check shows a learned scale that is still 1 or a bias that is still 0, hence `met_another_tensor`.
+    The steps are element-wise, with constant operands, so they apply to any selection of logits. Unknown ones are
+    skipped, so check the result. No check shows a learned scale that is still 1, hence `met_another_tensor`.
     """
 
     def __init__(self) -> None:
         super().__init__()
-        self.followed: Tensor | None = None
+        self.followed: Any = None
         self.met_another_tensor = False
-        self._steps: list[_Step] = []
+        self.steps: list[Callable[[Tensor], Tensor]] = []
 
-    @property
-    def transform(self) -> LogitTransform | None:
-        return LogitTransform(tuple(self._steps)) if self._steps else None
+    def transform(self, logits: Tensor) -> Tensor:
+        for step in self.steps:
+            logits = step(logits)
+        return logits
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -82,7 +58,7 @@ class TransformTracer(TorchFunctionMode):
         elif name in _LEFT_OUT and args[0] is self.followed:
             self.followed = result
         elif name in _ELEMENT_WISE and args[0] is self.followed:
-            self._steps.append((_ELEMENT_WISE[name], tuple(args[1:]), tuple(kwargs.items())))
+            self.steps.append(lambda logits: _ELEMENT_WISE[name](logits, *args[1:], **kwargs))
             self.followed = result
         return result
 
@@ -94,7 +70,7 @@ class LinearHead:
     hidden: Tensor
     weight: Tensor
     bias: Tensor | None
-    transform: LogitTransform | None = None
+    transform: Callable[[Tensor], Tensor] | None = None
 
     def cut_to(self, vocabulary: int) -> "LinearHead":
         """Drop the rows past `vocabulary`, with which some families pad the head."""
@@ -121,7 +97,7 @@ class ComputedHead:
 
     values: Tensor
 
-    def logprobs(self, tokens: Tensor, **options: Any) -> Logprobs:
+    def logprobs(self, tokens: Tensor, loss_hint: object = None, **options: Any) -> Logprobs:
         return token_logprobs(self.values, tokens, **options)
 
     def logits(self, rows: slice | Tensor = slice(None)) -> Tensor:
@@ -186,52 +162,40 @@ def _with_lora(linear: LinearHead, layer: Any, name: str, hidden: Tensor) -> Lin
     )
 
 
-class HeadTap(Generic[Result]):
-    """Stands in for the head's `forward` during one call of the model, and runs `compute` on the chosen slots.
+class HeadTap:
+    """Stands in for the head's `forward` during one call of the model, and hands the head's input to `compute`.
 
-    The model gets a single zero in place of logits. The zero depends on `compute`'s tensors, and `tie` makes the
-    caller's tensors depend on the model's output in turn. Backward therefore passes through the outputs of the model
-    and of the head, where DDP and FSDP listen, before it reaches the head's weights, while values and gradients
-    take the direct way and are never rounded to the model's dtype.
+    `compute` returns those of its results that can carry gradient. In place of logits, the model gets a zero that
+    depends on them, and `tie` makes them depend on the model's output in turn. Backward therefore passes through the
+    outputs of the model and of the head, where DDP and FSDP listen, before it reaches the head's weights, while values
+    and gradients take the direct way and are never rounded to the model's dtype.
     """
 
-    def __init__(
-        self,
-        head: nn.Module,
-        input_shape: torch.Size,
-        slots: Tensor,
-        compute: Callable[[LinearHead], tuple[Result, list[Tensor]]],
-        may_run_later: bool,
-    ) -> None:
-        """`compute` returns its result and the tensors in it that can carry gradient."""
-        self._head, self._input_shape, self._slots, self._compute = head, input_shape, slots, compute
-        self._may_run_later = may_run_later
+    def __init__(self, compute: Callable[[Tensor], list[Tensor]], may_run_later: bool) -> None:
+        self._compute, self._may_run_later, self._has_run = compute, may_run_later, False
         self._hidden: Tensor | None = None
-        self._result: Result | None = None
 
     def forward(self, hidden: Tensor) -> Tensor:
         if self._may_run_later and torch.compiler.is_compiling():
-            # Ragged work cannot be traced. Leaving it for afterwards keeps the model in one graph.
+            # Ragged work cannot be traced. Leaving it for `finish` keeps the model in one graph.
             self._hidden = hidden
             return hidden.new_zeros(1, 1, 1)
         return self._run(hidden)
 
-    def result(self) -> Result:
+    def finish(self) -> None:
         if self._hidden is not None:
             self._run(self._hidden)
-        if self._result is None:
+        if not self._has_run:
             raise ReplayError(
                 "The model's forward pass did not call its head, so no logprobs were computed. Turn off whatever "
                 "fuses the head into the loss (Liger's fused linear cross entropy, TRL's fused_lm_head)."
             )
-        return self._result
 
     @never_compiled
     def _run(self, hidden: Tensor) -> Tensor:
+        self._has_run = True
         with without_autocast(hidden.device):
-            chosen = select_slots(hidden, self._input_shape, self._slots)
-            self._result, differentiable = self._compute(as_linear(self._head, chosen))
-        return sum(map(_zero_from, differentiable), hidden.new_zeros(1, 1, 1))
+            return sum(map(_zero_from, self._compute(hidden)), hidden.new_zeros(1, 1, 1))
 
 
 def select_slots(states: Tensor, input_shape: torch.Size, slots: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -117,18 +118,14 @@ class Layout:
 
     def by_sequence(self, grid: Tensor, width: int, fill: int) -> Tensor:
         """The reverse: [rows, width, ...] to [B, `width`, ...]."""
-        slots, present = (to_device(tensor, grid.device) for tensor in self.slot_table)
-        values = grid.flatten(0, 1)[slots]
-        values.masked_fill_(~present.view(*present.shape, *[1] * (values.ndim - 2)), fill)
-        result = values.new_full((len(values), width, *values.shape[2:]), fill)
-        result[:, : values.shape[1]] = values
-        return result
+        values = grid.flatten(0, 1)
+        with_fill = torch.cat([values, torch.full_like(values[:1], fill)])  # where slot -1 finds it
+        return with_fill[to_device(F.pad(self.table, (0, width - self.table.shape[1]), value=-1), grid.device)]
 
     @cached_property
-    def slot_table(self) -> tuple[Tensor, Tensor]:
-        """[B, longest] slots, and which of them are not padding."""
-        table = pad_sequence(self.slots, batch_first=True, padding_value=-1)
-        return table.clamp(min=0), table >= 0
+    def table(self) -> Tensor:
+        """`slots` as [B, longest], padded with -1."""
+        return pad_sequence(self.slots, batch_first=True, padding_value=-1)
 
     def tokens_per_slot(self) -> Tensor:
         """[rows, width]: 0 for padding, and more than 1 for a shared prefix."""

@@ -1,16 +1,15 @@
 """Inputs that are more than token ids: images, video, audio and prompt embeddings."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from replay.errors import ReplayError
-from replay.models.overrides import own_forward, replaced_forward
+from replay.models.overrides import own_forward
 from replay.rollouts import Experience
 from replay.scoring.layouts import Layout, input_tokens
 from replay.transfer import to_device
@@ -23,20 +22,6 @@ def has_media(experience: Experience) -> bool:
     return experience.multi_modal_inputs is not None or experience.prompt_embeds is not None
 
 
-def check_media(experience: Experience, embedding: nn.Module) -> None:
-    if experience.placeholders and experience.multi_modal_inputs is None:
-        raise ReplayError(
-            "Its prompt has media placeholders but no tensors to fill them, since engines do not send pixels back. "
-            "Set multi_modal_inputs to the processor's output for this prompt."
-        )
-    width = getattr(embedding, "embedding_dim", None)
-    if experience.prompt_embeds is not None and width not in (None, experience.prompt_embeds.shape[1]):
-        raise ReplayError(
-            f"Its prompt_embeds are {experience.prompt_embeds.shape[1]} wide, but this model's embeddings are {width} "
-            "wide. Score it with the model that sampled it."
-        )
-
-
 def media_inputs(experiences: Sequence[Experience], layout: Layout, device: torch.device) -> dict[str, Tensor]:
     """The samples' `multi_modal_inputs` as one processor call would have batched them."""
     inputs = [experience.multi_modal_inputs or {} for experience in experiences]
@@ -44,8 +29,7 @@ def media_inputs(experiences: Sequence[Experience], layout: Layout, device: torc
     batched = {}
     for name in names:
         if name.endswith("token_type_ids"):
-            rows = [_per_token(each, name) for each in experiences]
-            batched[name] = layout.arrange(rows, 0)
+            batched[name] = layout.arrange([_per_token(each, name) for each in experiences], 0)
         else:
             batched[name] = _concatenate(name, [sample[name] for sample in inputs if name in sample])
     return {name: to_device(tensor, device) for name, tensor in batched.items()}
@@ -75,9 +59,8 @@ def _concatenate(name: str, tensors: list[Tensor]) -> Tensor:
     return torch.cat([torch.atleast_1d(tensor) for tensor in tensors])
 
 
-@contextmanager
-def embedded_inputs(stock: Any, experiences: Sequence[Experience], layout: Layout) -> Iterator[Tensor]:
-    """Yield the model's `input_ids`, and correct its embeddings where they do not follow from those.
+def embedded_inputs(stock: Any, experiences: Sequence[Experience], layout: Layout) -> tuple[Tensor, dict[Any, Any]]:
+    """The model's `input_ids`, and a new `forward` for each embedding table whose output does not follow from those.
 
     `prompt_embeds` go into the embedding layer's output. Passing `inputs_embeds` instead would mean embedding the
     other tokens outside the model's forward pass, where FSDP has the table sharded and DDP does not watch it.
@@ -100,27 +83,22 @@ def embedded_inputs(stock: Any, experiences: Sequence[Experience], layout: Layou
             slots.append(own_slots[positions])
             vectors.append(experience.prompt_embeds[positions])
 
-    def with_real_ids(embed: Callable[[Tensor], Tensor], ids: Tensor) -> Tensor:
-        if ids.shape == layout.shape:
-            ids = torch.where(to_device(is_hidden, ids.device), to_device(input_ids, ids.device), ids)
-        return embed(ids)
-
-    def with_prompts(embed: Callable[[Tensor], Tensor], ids: Tensor) -> Tensor:
-        embedded = embed(ids)
+    def embed(forward: Callable[[Tensor], Tensor], takes_prompts: bool, ids: Tensor) -> Tensor:
         if ids.shape != layout.shape:
+            return forward(ids)
+        embedded = forward(torch.where(to_device(is_hidden, ids.device), to_device(input_ids, ids.device), ids))
+        if not (slots and takes_prompts):
             return embedded
         index, values = (to_device(torch.cat(parts), embedded.device) for parts in (slots, vectors))
         return embedded.flatten(0, 1).index_copy(0, index, values.to(embedded.dtype)).view_as(embedded)
 
-    with ExitStack() as stack:
-        if is_hidden.any():
-            # Some families have more tables for the same ids, such as Gemma 4's for each layer.
-            size = getattr(table, "num_embeddings", 0)
-            for each in {table, *(each for each in stock.modules() if vars(each).get("num_embeddings") == size)}:
-                stack.enter_context(replaced_forward(each, partial(with_real_ids, own_forward(each))))
-        if slots:
-            stack.enter_context(replaced_forward(table, partial(with_prompts, own_forward(table))))
-        yield input_ids.masked_fill(is_hidden, 0)
+    tables = {table} if slots else set()
+    if is_hidden.any():
+        # Some families have more tables for the same ids, such as Gemma 4's for each layer.
+        size = getattr(table, "num_embeddings", 0)
+        tables = {table, *(each for each in stock.modules() if vars(each).get("num_embeddings") == size)}
+    forwards = {each: partial(embed, own_forward(each), each is table) for each in tables}
+    return input_ids.masked_fill(is_hidden, 0), forwards
 
 
 def _is_text(experience: Experience) -> Tensor:

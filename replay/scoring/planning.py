@@ -1,8 +1,7 @@
 """Choosing a batch's layout from its sizes and from what the model was found to allow."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 from torch import Tensor, nn
 
@@ -12,7 +11,7 @@ from replay.rollouts import Experience
 from replay.scoring.attention import pack_inputs, takes_mask
 from replay.scoring.layouts import Layout, input_tokens, pack_apart, pack_shared
 from replay.scoring.media import has_media, media_inputs
-from replay.scoring.probe import facts_about, lock_of
+from replay.scoring.probe import packing_facts
 
 LayoutName = Literal["auto", "padded", "packed", "shared"]
 
@@ -24,14 +23,11 @@ _SMALL_PACK = 1024
 _DENSE_ATTENTION_GROWTH = 2
 
 
-@dataclass(frozen=True)
-class Plan:
-    """`inputs` are the model's arguments beside its ids. `had_to_pad` says that the model allows no other layout."""
-
+class Plan(NamedTuple):
     name: LayoutName
     layout: Layout
-    inputs: dict[str, Any] = field(repr=False)
-    had_to_pad: bool = False
+    inputs: dict[str, Any]  # the model's arguments beside its ids
+    had_to_pad: bool = False  # the model allows no other layout
 
 
 def pads(model: nn.Module, layout: LayoutName) -> bool:
@@ -42,8 +38,7 @@ def pads(model: nn.Module, layout: LayoutName) -> bool:
     """
     if layout != "auto":
         return layout == "padded"
-    with lock_of(model):
-        return facts_about(model).packing.obstacle is not None or _needs_dense_mask(model)
+    return packing_facts(model).obstacle is not None or _needs_dense_mask(model)
 
 
 def plan_forward(
@@ -65,41 +60,36 @@ def plan_forward(
 
     if requested == "padded":
         return padded()
-    facts, with_media = facts_about(model).packing, any(map(has_media, experiences))
-    if requested != "auto":
-        _require(requested, facts.obstacle, facts.shares, with_media)
-    elif facts.obstacle is not None:
+    facts, is_auto = packing_facts(model), requested == "auto"
+    if facts.obstacle is not None:
+        if not is_auto:
+            raise ReplayError(
+                f'layout="{requested}" is not safe for this model: {facts.obstacle}. Use "auto" or "padded".'
+            )
         name = type(language_model(model)).__name__
         warn_once(f'Batches for {name} are padded because {facts.obstacle}. layout="padded" accepts this.')
         return padded(had_to_pad=True)
-    elif with_media:
+    if any(map(has_media, experiences)):
+        if not is_auto:
+            raise ReplayError(f'layout="{requested}" takes token ids only, not media or embeddings. Use "auto".')
         return padded()
+    if requested == "shared" and not facts.shares:
+        raise ReplayError(
+            'layout="shared" needs a model without linear attention, loaded with attn_implementation="sdpa", "eager" '
+            'or FlashAttention. Use layout="auto".'
+        )
 
     shares, is_dense = facts.shares and requested != "packed", _needs_dense_mask(model)
     arrays = None if routes is None else [sequence.numpy() for sequence in routes]
     pack = pack_shared(tokens, arrays, kinds) if shares else pack_apart(lengths)
-    if requested == "auto" and not _is_worthwhile(len(pack), lengths, is_dense):
+    if is_auto and not _is_worthwhile(len(pack), lengths, is_dense):
         return padded()
     return Plan("shared" if shares else "packed", Layout.packed(pack), pack_inputs(model, pack, is_dense))
 
 
 def _needs_dense_mask(model: nn.Module) -> bool:
     # The compiler would specialise on every pack's segments, so a compiled model gets an ordinary tensor.
-    return takes_mask(model) and (facts_about(model).packing.reads_mask or is_compiled(model))
-
-
-def _require(requested: LayoutName, obstacle: str | None, shares: bool, with_media: bool) -> None:
-    if obstacle is not None:
-        raise ReplayError(f'layout="{requested}" is not safe for this model: {obstacle}. Use "auto" or "padded".')
-    if with_media:
-        raise ReplayError(
-            f'layout="{requested}" takes token ids only, and this batch has media or embeddings. Use "auto".'
-        )
-    if requested == "shared" and not shares:
-        raise ReplayError(
-            'layout="shared" needs a model without linear attention, loaded with attn_implementation="sdpa", "eager" '
-            'or FlashAttention. Use layout="auto".'
-        )
+    return takes_mask(model) and (packing_facts(model).reads_mask or is_compiled(model))
 
 
 def _is_worthwhile(pack_length: int, lengths: Sequence[int], is_dense: bool) -> bool:

@@ -6,13 +6,12 @@ batch or on a measured number.
 
 import inspect
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
-from functools import cache, cached_property
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import cache
 from threading import RLock
-from typing import Any
-from weakref import WeakKeyDictionary, ref
+from typing import Any, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -24,7 +23,7 @@ from replay.models.wrappers import forward_arguments, input_device, language_mod
 from replay.routing import UnsupportedRouter, find_routers, force_routes, record_routes
 from replay.routing.families import registrations
 from replay.scoring.attention import TreeMask, pack_inputs, takes_mask
-from replay.scoring.head import LogitTransform, TransformTracer, as_linear, why_not_linear
+from replay.scoring.head import TransformTracer, as_linear, why_not_linear
 from replay.scoring.layouts import Layout, pack_apart, pack_shared
 
 # The first two share a prompt. Ids are low, far from those that stand for images.
@@ -33,69 +32,20 @@ _FIRST_WITH_OTHER_ENDING = [5, 9, 4, 12, 7, 15, 4, 13, 10]
 _SHORT_WINDOW = 3
 _CHECKED_HEAD_ROWS = 256
 
-
-@dataclass(frozen=True)
-class HeadFacts:
-    """`obstacle` says why logits must come from the model's own head, or is None."""
-
-    vocabulary: int
-    transform: LogitTransform | None
-    obstacle: str | None
-
-
-@dataclass(frozen=True)
-class PackingFacts:
-    """`obstacle` says why the model's batches must be padded, or is None.
-
-    Attributes:
-        shares: a pack may hold a common prefix once.
-        reads_mask: the mask has to be written out, so a pack costs the square of its length.
-    """
-
-    obstacle: str | None
-    shares: bool = False
-    reads_mask: bool = False
-
-
-class ModelFacts:
-    """The results of the probes, each made when it is first read. Hold the model's lock to read them."""
-
-    def __init__(self, model: nn.Module, settings: object) -> None:
-        self._model, self.settings = ref(model), settings
-
-    @cached_property
-    def head(self) -> HeadFacts:
-        with _undisturbed(self._model()) as model:
-            return _probe_head(model)
-
-    @cached_property
-    def routing_refusal(self) -> str | None:
-        """Why routes cannot even be recorded, or None. Such a model can still be scored without them."""
-        with _undisturbed(self._model()) as model:
-            try:
-                if find_routers(model):
-                    with record_routes(model):
-                        _run_on_two_tokens(model)
-            except UnsupportedRouter as refusal:
-                return str(refusal)
-        return None
-
-    @cached_property
-    def packing(self) -> PackingFacts:
-        refusal = self.routing_refusal
-        with _undisturbed(self._model()) as model:
-            if obstacle := _obstacle_too_far_to_probe(model):
-                return PackingFacts(obstacle)
-            has_routes, may_share = refusal is None and bool(find_routers(model)), not _delta_layers(model)
-            facts = _probe_packing(model, has_routes, shares=may_share and takes_mask(model))
-            if may_share and "flash" in attention_kind(text_config(model)):
-                shared = _probe_packing(model, has_routes, shares=True)
-                return facts if facts.obstacle or shared.obstacle else shared
-            return facts
-
-
-_facts: "WeakKeyDictionary[nn.Module, ModelFacts]" = WeakKeyDictionary()
+Facts = TypeVar("Facts")
 _locks: "WeakKeyDictionary[nn.Module, RLock]" = WeakKeyDictionary()
+
+
+class HeadFacts(NamedTuple):
+    vocabulary: int
+    transform: Callable[[Tensor], Tensor] | None
+    obstacle: str | None  # why logits must come from the model's own head
+
+
+class PackingFacts(NamedTuple):
+    obstacle: str | None  # why the model's batches must be padded
+    shares: bool = False  # a pack may hold a common prefix once
+    reads_mask: bool = False  # the mask has to be written out, so a pack costs the square of its length
 
 
 def lock_of(model: nn.Module) -> RLock:
@@ -103,19 +53,31 @@ def lock_of(model: nn.Module) -> RLock:
     return _locks.setdefault(language_model(model), RLock())
 
 
-def facts_about(model: nn.Module) -> ModelFacts:
-    """The model's facts, new if its head, its kernels, a number that it reads or a registered router has changed."""
-    model = unwrap(model, keep_peft=True)
+def _once_per_model(probe: Callable[[nn.Module], Facts]) -> Callable[[nn.Module], Facts]:
+    """Keep a probe's result until the model's settings change."""
+    known: WeakKeyDictionary[nn.Module, tuple[object, Facts]] = WeakKeyDictionary()
+
+    def facts(model: nn.Module) -> Facts:
+        model = unwrap(model, keep_peft=True)
+        with lock_of(model):
+            settings = _settings(model)
+            if model not in known or known[model][0] != settings:
+                with _undisturbed(model):
+                    known[model] = settings, probe(model)
+            return known[model][1]
+
+    return facts
+
+
+def _settings(model: nn.Module) -> object:
+    """What a probe depends on: the model's head, its kernels, the numbers that it reads and the registered routers."""
     stock, config = language_model(model), text_config(model)
     head, read = stock.get_output_embeddings(), _names_read_by(own_class(stock))
     values = [item for item in vars(stock).items() if item[0] in read]
     values += [item for item in vars(config).items() if item[0] in read or hasattr(type(config), item[0])]
     numbers = [item for item in values if type(item[1]) in (int, float)]
     kernels = (attention_kind(config), input_device(model).type == "cuda")
-    settings = (id(head), why_not_linear(head), kernels, numbers, registrations())
-    if model not in _facts or _facts[model].settings != settings:
-        _facts[model] = ModelFacts(model, settings)
-    return _facts[model]
+    return id(head), why_not_linear(head), kernels, numbers, registrations()
 
 
 @cache
@@ -127,7 +89,7 @@ def _names_read_by(cls: type) -> set[object]:
 
 
 @contextmanager
-def _undisturbed(model: Any) -> Iterator[nn.Module]:
+def _undisturbed(model: Any) -> Iterator[None]:
     """Run the model without dropout, gradient or compilation, and leave the caller's random state as it was."""
     modes = [(module, module.training) for module in model.modules()]
     device = input_device(model)
@@ -137,7 +99,7 @@ def _undisturbed(model: Any) -> Iterator[nn.Module]:
         module.training = False
     try:
         with torch.no_grad(), random_state, torch.compiler.set_stance("force_eager"):
-            yield model
+            yield
     finally:
         for module, training in modes:
             module.training = training
@@ -146,7 +108,20 @@ def _undisturbed(model: Any) -> Iterator[nn.Module]:
                 module.reshard()
 
 
-def _probe_head(model: nn.Module) -> HeadFacts:
+@_once_per_model
+def routing_refusal(model: nn.Module) -> str | None:
+    """Why routes cannot even be recorded, or None. Such a model can still be scored without them."""
+    try:
+        if find_routers(model):
+            with record_routes(model):
+                _run(model)
+    except UnsupportedRouter as refusal:
+        return str(refusal)
+    return None
+
+
+@_once_per_model
+def head_facts(model: nn.Module) -> HeadFacts:
     """Check that the head is the matrix product it seems to be, and that the traced transform gives the logits."""
     head = language_model(model).get_output_embeddings()
     obstacle = why_not_linear(head)
@@ -165,19 +140,18 @@ def _probe_head(model: nn.Module) -> HeadFacts:
         return tracer.followed
 
     with replaced_forward(head, compare_and_spread), tracer:
-        logits = _run_on_two_tokens(model).logits
+        logits = _run(model).logits
 
-    vocabulary, transform = logits.shape[-1], tracer.transform
+    vocabulary = logits.shape[-1]
     if obstacle is None and not seen.get("is_linear"):
         obstacle = f"its head, a {type(head).__name__}, does not act as the matrix product of its weights"
     if obstacle is None:
         spread = seen["spread"][..., :vocabulary]
-        expected = spread.float() if transform is None else transform(spread.float())
-        rounded = spread if tracer.followed is None else tracer.followed
+        expected = tracer.transform(spread.float())
         is_traced = not tracer.met_another_tensor and expected.shape == logits.shape
-        if not is_traced or not _agree(expected, logits.to(expected.device), spread, rounded):
+        if not is_traced or not _agree(expected, logits.to(expected.device), spread, tracer.followed):
             obstacle = "what it does to the logits after the head is not a known element-wise function"
-    return HeadFacts(vocabulary, transform, obstacle)
+    return HeadFacts(vocabulary, tracer.transform if tracer.steps else None, obstacle)
 
 
 def _agree(expected: Tensor, actual: Tensor, *inputs: Tensor) -> bool:
@@ -188,13 +162,25 @@ def _agree(expected: Tensor, actual: Tensor, *inputs: Tensor) -> bool:
     return bool((expected - actual).abs().max() <= tolerance * expected.abs().max())
 
 
-def _obstacle_too_far_to_probe(model: nn.Module) -> str | None:
+@_once_per_model
+def packing_facts(model: nn.Module) -> PackingFacts:
+    # Linear attention layers of the kind in Qwen3-Next and Qwen3.5.
+    delta_layers = [module for module in model.modules() if own_class(module).__name__.endswith("GatedDeltaNet")]
+    if obstacle := _obstacle_too_far_to_probe(model, delta_layers):
+        return PackingFacts(obstacle)
+    has_routes = routing_refusal(model) is None and bool(find_routers(model))
+    facts = _probe_packing(model, has_routes, shares=not delta_layers and takes_mask(model))
+    if not delta_layers and "flash" in attention_kind(text_config(model)):
+        shared = _probe_packing(model, has_routes, shares=True)
+        return facts if facts.obstacle or shared.obstacle else shared
+    return facts
+
+
+def _obstacle_too_far_to_probe(model: nn.Module, delta_layers: list[nn.Module]) -> str | None:
     """A reason to pad that a short probe would crash on, or miss because it matters only thousands of tokens in."""
-    stock = language_model(model)
-    config = stock.config.get_text_config()
+    stock, config = language_model(model), text_config(model)
     other_layers = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
     classes = {type(module) for module in stock.modules()}
-    delta_layers = _delta_layers(model)
     if other_layers - ({"linear_attention"} if delta_layers else set()):
         return f"it has {' and '.join(sorted(other_layers))} layers, which an attention mask does not govern"
     if is_stateful(stock) and not delta_layers:
@@ -208,11 +194,6 @@ def _obstacle_too_far_to_probe(model: nn.Module) -> str | None:
     if delta_layers and not _kernels_restart(delta_layers[0], input_device(model)):
         return "its linear attention keeps sequences apart only on a GPU with flash-linear-attention and causal-conv1d"
     return None
-
-
-def _delta_layers(model: nn.Module) -> list[nn.Module]:
-    """Linear attention layers of the kind in Qwen3-Next and Qwen3.5."""
-    return [module for module in model.modules() if own_class(module).__name__.endswith("GatedDeltaNet")]
 
 
 def _kernels_restart(layer: Any, device: torch.device) -> bool:
@@ -242,15 +223,20 @@ def _probe_packing(model: nn.Module, has_routes: bool, shares: bool) -> PackingF
     config, device = text_config(model), input_device(model)
     is_eager, lengths = attention_kind(config) == "eager", [len(sequence) for sequence in _SEQUENCES]
     pack = pack_shared([np.array(sequence) for sequence in _SEQUENCES]) if shares else pack_apart(lengths)
-    layout = Layout.packed(pack)
+    rows, layout = Layout.padded(lengths), Layout.packed(pack)
 
-    with _short_window(config):
-        padded, routes = _padded_states_and_routes(model, Layout.padded(lengths), has_routes)
+    with ExitStack() as stack:
+        if window := getattr(config, "sliding_window", None):  # a real one is longer than the probe
+            stack.callback(setattr, config, "sliding_window", window)
+            config.sliding_window = _SHORT_WINDOW
+        with record_routes(model) if has_routes else nullcontext() as run:
+            padded = _hidden_states(model, rows, _SEQUENCES, None)
+        routes = None if run is None else [run.routes.cpu().flatten(0, 1)[slots] for slots in rows.slots]
         inputs = pack_inputs(model, pack, dense=is_eager)
         try:
             # With the same experts on both sides, rounding cannot flip a route and pass for a leak.
             packed, repeated, changed = (
-                _hidden_states(model, layout, sequences, inputs, routes)
+                _hidden_states(model, layout, sequences, routes, **inputs)
                 for sequences in (_SEQUENCES, _SEQUENCES, (_FIRST_WITH_OTHER_ENDING, *_SEQUENCES[1:]))
             )
         except torch.OutOfMemoryError:
@@ -272,29 +258,7 @@ def _probe_packing(model: nn.Module, has_routes: bool, shares: bool) -> PackingF
     return PackingFacts(None, shares, reads_mask=is_eager or was_read)
 
 
-@contextmanager
-def _short_window(config: Any) -> Iterator[None]:
-    """Shorten the sliding window. A real one is longer than the probe, and would go untested."""
-    window = getattr(config, "sliding_window", None)
-    if not window:
-        yield
-        return
-    config.sliding_window = _SHORT_WINDOW
-    try:
-        yield
-    finally:
-        config.sliding_window = window
-
-
-def _padded_states_and_routes(model: nn.Module, layout: Layout, has_routes: bool) -> tuple[Tensor, list[Tensor] | None]:
-    with record_routes(model) if has_routes else nullcontext() as run:
-        states = _hidden_states(model, layout, _SEQUENCES, {}, None)
-    return states, None if run is None else [run.routes.cpu().flatten(0, 1)[slots] for slots in layout.slots]
-
-
-def _hidden_states(
-    model: nn.Module, layout: Layout, sequences: Any, inputs: dict[str, Any], routes: list[Tensor] | None
-) -> Tensor:
+def _hidden_states(model: nn.Module, layout: Layout, sequences: Any, routes: Any, **inputs: Any) -> Tensor:
     """The head's input for every token of `sequences`."""
     seen = []
 
@@ -304,16 +268,12 @@ def _hidden_states(
 
     routing = nullcontext() if routes is None else force_routes(model, layout.arrange(routes, -1))
     with routing, replaced_forward(language_model(model).get_output_embeddings(), keep):
-        _run(model, layout.arrange([torch.tensor(sequence) for sequence in sequences], 0), inputs)
+        _run(model, layout.arrange([torch.tensor(sequence) for sequence in sequences], 0), **inputs)
     return seen[0].flatten(0, 1)[torch.cat(layout.slots)]
 
 
-def _run_on_two_tokens(model: nn.Module) -> Any:
-    return _run(model, torch.tensor([_SEQUENCES[0][:2]]), {})
-
-
-def _run(model: nn.Module, ids: Tensor, inputs: dict[str, Any]) -> Any:
-    ids = ids % text_config(model).vocab_size  # toy models have fewer tokens than the probe uses
+def _run(model: nn.Module, ids: Any = (_SEQUENCES[0][:2],), **inputs: Any) -> Any:
+    ids = torch.as_tensor(ids) % text_config(model).vocab_size  # toy models have fewer tokens than the probe uses
     return model(**forward_arguments(model, ids.to(input_device(model))), **inputs)
 
 

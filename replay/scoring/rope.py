@@ -1,7 +1,6 @@
 """LongRoPE and dynamic RoPE, whose frequencies transformers picks from the highest position in the whole batch."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 
 from replay.errors import ReplayError, warn_once
 from replay.models.internals import tree_flatten, tree_unflatten
-from replay.models.overrides import own_forward, replaced_forward
+from replay.models.overrides import own_forward
 from replay.models.wrappers import language_model, text_config
 from replay.rollouts import Experience
 from replay.scoring.layouts import Layout, input_tokens
@@ -54,16 +53,24 @@ def rope_lengths(model: nn.Module, experiences: Sequence[Experience]) -> list[in
     return found
 
 
-@contextmanager
-def rope_by_sequence(model: nn.Module, lengths: Sequence[int] | None, layout: Layout) -> Iterator[None]:
-    """Give each sequence the frequencies of its entry in `lengths`."""
-    with ExitStack() as stack:
-        if lengths is not None:
-            rows = [torch.full_like(slots, length) for slots, length in zip(layout.slots, lengths, strict=True)]
-            for module in _rotary_modules(model):
-                forward = partial(_rotate, own_forward(module), layout.arrange(rows, 0), sorted(set(lengths)))
-                stack.enter_context(replaced_forward(module, forward))
-        yield
+def rope_forwards(model: nn.Module, lengths: Sequence[int], layout: Layout) -> dict[Any, Any]:
+    """A new `forward` for each rotary embedding, which gives a sequence the frequencies of its entry in `lengths`."""
+    by_slot = layout.arrange([torch.full_like(*pair) for pair in zip(layout.slots, lengths, strict=True)], 0)
+
+    def rotate(forward: Callable[..., Any], x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """Call the rotary embedding once for each length, with one more position that announces it."""
+        wanted, zero = to_device(by_slot, position_ids.device), torch.zeros_like(position_ids[..., :1])
+        results: list[Tensor] = []
+        forward(x, zero, *args, **kwargs)  # dynamic RoPE keeps the longest length that it saw, until a short one comes
+        for length in sorted(set(lengths)):
+            positions = torch.cat([position_ids.clamp(max=length - 1), zero + length - 1], dim=-1)
+            tables, structure = tree_flatten(forward(x, positions, *args, **kwargs))
+            tables, is_own = [table[..., :-1, :] for table in tables], (wanted == length)[..., None]
+            results = [table.where(is_own, other) for table, other in zip(tables, results or tables, strict=True)]
+        forward(x, zero, *args, **kwargs)
+        return tree_unflatten(results, structure)
+
+    return {module: partial(rotate, own_forward(module)) for module in _rotary_modules(model)}
 
 
 def _rotary_modules(model: nn.Module) -> list[nn.Module]:
@@ -71,25 +78,3 @@ def _rotary_modules(model: nn.Module) -> list[nn.Module]:
     config, modules = text_config(model), language_model(model).named_modules()
     found = {name: each for name, each in modules if "rope_type" in vars(each) and vars(each).get("config") is config}
     return [] if any(part.isdigit() for name in found for part in name.split(".")) else list(found.values())
-
-
-def _rotate(
-    forward: Callable[..., Any],
-    by_slot: Tensor,
-    lengths: list[int],
-    x: Tensor,
-    position_ids: Tensor,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    """Call the rotary embedding once for each length, with one more position that announces it."""
-    by_slot, zero = to_device(by_slot, position_ids.device), torch.zeros_like(position_ids[..., :1])
-    results: list[Tensor] = []
-    forward(x, zero, *args, **kwargs)  # dynamic RoPE keeps the longest length that it has seen, until a short one comes
-    for length in lengths:
-        positions = torch.cat([position_ids.clamp(max=length - 1), zero + length - 1], dim=-1)
-        tables, structure = tree_flatten(forward(x, positions, *args, **kwargs))
-        tables, is_own = [table[..., :-1, :] for table in tables], (by_slot == length)[..., None]
-        results = [table.where(is_own, other) for table, other in zip(tables, results or tables, strict=True)]
-    forward(x, zero, *args, **kwargs)
-    return tree_unflatten(results, structure)

@@ -1,20 +1,41 @@
 """`score`: the trainer's logprobs for a batch, under the routes and the support that the sampler used."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import cached_property
+from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
-from replay.errors import ReplayError
+from replay.errors import ReplayError, warn_once
 from replay.logprobs import Logprobs, Members
 from replay.metrics import Metrics
+from replay.models.overrides import replaced_forward
+from replay.models.wrappers import forward_arguments, input_device, is_distributed, language_model
 from replay.rollouts import Batch
-from replay.scoring.forward import ForwardPass, run_forward
-from replay.scoring.head import Head, tie
-from replay.scoring.planning import LayoutName
+from replay.routing import RoutingRun, UnsupportedRouter, find_routers, force_routes, record_routes
+from replay.scoring.head import ComputedHead, Head, HeadTap, LinearHead, as_linear, select_slots, tie
+from replay.scoring.media import embedded_inputs
+from replay.scoring.planning import LayoutName, Plan, plan_forward
+from replay.scoring.probe import head_facts, lock_of, routing_refusal
+from replay.scoring.rope import rope_forwards, rope_lengths
 from replay.scoring.targets import Targets
-from replay.scoring.validation import distributions
+from replay.scoring.validation import aligned_routes, check_inputs, distributions
 from replay.transfer import to_device
+
+
+class _Forward(NamedTuple):
+    output: Tensor  # stands for the model's logits, for tying gradients to
+    plan: Plan
+    run: RoutingRun | None
+    width: int
+    metrics: Metrics
+
+    def by_sequence(self, name: str, fill: int) -> Tensor | None:
+        """A tensor of the routing run, lined up with the batch's `input_ids`."""
+        return None if self.run is None else self.plan.layout.by_sequence(getattr(self.run, name), self.width, fill)
 
 
 @dataclass(frozen=True)
@@ -35,17 +56,17 @@ class Scores:
     load_balancing_loss: Tensor | None
     metrics: Metrics = field(repr=False)
     layout: LayoutName
-    _forward: ForwardPass[Any] = field(repr=False)
+    _forward: _Forward = field(repr=False)
 
-    @property
+    @cached_property
     def routes(self) -> Tensor | None:
         """[B, S, L, K]: the experts that ran, lined up with `batch.input_ids`. None for a dense model."""
-        return self._forward.routes
+        return self._forward.by_sequence("routes", -1)
 
-    @property
+    @cached_property
     def route_disagreement(self) -> Tensor | None:
         """[B, S, L] bool: where the router's own choice differs from the route that it was made to take."""
-        return self._forward.route_disagreement
+        return self._forward.by_sequence("disagreement", False)
 
 
 def score(
@@ -58,6 +79,7 @@ def score(
     entropy_grad: bool = False,
     rebuild_support: bool = False,
     load_balancing: bool = False,
+    loss_hint: Callable[[Tensor], Tensor] | None = None,
 ) -> Scores:
     """Run the model once and score the batch's unmasked tokens under the settings they were sampled with.
 
@@ -74,43 +96,136 @@ def score(
         rebuild_support: Where sampling was truncated but no support was recorded, rebuild top-k, top-p and min-p
             from the trainer's logits.
         load_balancing: Also compute `load_balancing_loss`, from the experts that ran.
+        loss_hint: The loss that you will call backward on, from the [B, C] `logprobs`. See `linear_logprobs`.
 
     Raises:
         ReplayError: Naming the sample, if it does not fit the model or its kind of logprob is ambiguous.
     """
     if not isinstance(batch, Batch):
         raise ReplayError(f"score takes a Batch, not a {type(batch).__name__}. Build one with replay.collate.")
-    experiences = batch.experiences
+    experiences, shape = batch.experiences, batch.mask.shape
     targets = Targets(experiences, distributions(experiences, support=support, rebuild_support=rebuild_support))
-    options = targets.logprob_options()
-
-    def compute(head: Head) -> tuple[Logprobs, list[Tensor]]:
-        flat = head.logprobs(targets.tokens, entropy_grad=entropy_grad, **options)
-        return flat, [flat.logprobs, flat.entropy, *([] if flat.members is None else [flat.members.logprobs])]
-
-    forward = run_forward(model, batch, compute, routes=routes, layout=layout, load_balancing=load_balancing)
-    flat, shape = forward.result, batch.mask.shape
-    indexes = to_device(targets.flat_indexes(shape[1]), flat.logprobs.device)
+    options, indexes = targets.logprob_options(), to_device(targets.flat_indexes(shape[1]), input_device(model))
+    computed: list[Logprobs] = []
 
     def padded(values: Tensor) -> Tensor:
-        return tie(values.new_zeros(shape.numel()).index_copy(0, indexes, values).view(shape), forward.output)
+        return values.new_zeros(shape.numel()).index_copy(0, indexes.to(values.device), values).view(shape)
 
+    def compute(head: Head) -> list[Tensor]:
+        hint = None if loss_hint is None else lambda logprobs: loss_hint(padded(logprobs))
+        computed.append(flat := head.logprobs(targets.tokens, entropy_grad=entropy_grad, loss_hint=hint, **options))
+        return [flat.logprobs, flat.entropy, *([] if flat.members is None else [flat.members.logprobs])]
+
+    forward = _run_forward(model, batch, compute, routes, layout, load_balancing)
+    flat, output = computed[-1], forward.output
     members = flat.members if len(indexes) else _no_members(flat.logprobs)
     if members is not None:
-        tied = tie(members.logprobs, forward.output)
-        members = replace(members, rows=indexes[members.rows], logprobs=tied, shape=tuple(shape))
-    return Scores(
-        logprobs=padded(flat.logprobs),
-        entropy=padded(flat.entropy),
-        members=members,
-        load_balancing_loss=tie(forward.load_balancing_loss(), forward.output) if load_balancing else None,
-        metrics=targets.metrics(flat) + forward.metrics,
-        layout=forward.plan.name,
-        _forward=forward,
-    )
+        rows = indexes.to(members.rows.device)[members.rows]
+        members = replace(members, rows=rows, logprobs=tie(members.logprobs, output), shape=tuple(shape))
+    imbalance = torch.zeros(len(batch), device=output.device) if load_balancing else None
+    if load_balancing and forward.run is not None:
+        slots = to_device(forward.plan.layout.table, output.device)
+        imbalance = tie(forward.run.load_balancing_loss(slots >= 0, slots.clamp(min=0)), output)
+    logprobs, entropy = tie(padded(flat.logprobs), output), tie(padded(flat.entropy), output)
+    metrics = targets.metrics(flat) + forward.metrics
+    return Scores(logprobs, entropy, members, imbalance, metrics, forward.plan.name, forward)
 
 
 def _no_members(no_logprobs: Tensor) -> Members:
     """Empty members, so that a fully masked micro-batch can pass through a loss that needs them."""
     none, no_flags = no_logprobs.detach().long(), no_logprobs.detach().bool()
     return Members(none, none, no_logprobs, no_logprobs.detach(), no_flags, no_flags, has_sampler_logprobs=True)
+
+
+@dataclass(frozen=True)
+class HeadInputs:
+    """`head` has one row for each unmasked token of the batch, in row-major order. The rest is as in `Scores`."""
+
+    head: Head
+    routes: Tensor | None
+    route_disagreement: Tensor | None
+    metrics: Metrics
+
+
+@torch.no_grad()
+def head_inputs(model: nn.Module, batch: Batch, *, routes: bool = True, layout: LayoutName = "auto") -> HeadInputs:
+    """Run the model once and keep its head's inputs, to evaluate in many ways, as the doctor does.
+
+    Unlike `score`, this asks nothing of the batch's sampling settings or its kind of logprob.
+    """
+    kept: list[Head] = []
+
+    def keep(head: Head) -> list[Tensor]:
+        if isinstance(head, LinearHead):
+            hold = Tensor.clone if is_distributed(model) else Tensor.detach  # FSDP frees the weights after the head
+            head = replace(head, weight=hold(head.weight), bias=None if head.bias is None else hold(head.bias))
+        kept.append(head)
+        return []
+
+    forward = _run_forward(model, batch, keep, routes, layout, load_balancing=False)
+    used, disagreement = forward.by_sequence("routes", -1), forward.by_sequence("disagreement", False)
+    return HeadInputs(kept[-1], used, disagreement, forward.metrics)
+
+
+def _run_forward(
+    model: nn.Module,
+    batch: Batch,
+    compute: Callable[[Head], list[Tensor]],
+    routes: bool,
+    layout: LayoutName,
+    load_balancing: bool,
+) -> _Forward:
+    """Run the model, and call `compute` (see `HeadTap`) on the head's rows for the batch's unmasked tokens."""
+    if not isinstance(routes, bool):
+        raise ReplayError("routes is a switch, True or False. To replay routes of your own, use batch.with_routes.")
+    experiences, stock, device = batch.experiences, language_model(model), input_device(model)
+    with lock_of(model), ExitStack() as stack:
+        check_inputs(model, experiences)
+        forced, lengths = aligned_routes(model, experiences) if routes else None, rope_lengths(model, experiences)
+        plan = plan_forward(model, experiences, forced, layout, kinds=lengths)
+        predicting = [
+            slots[experience.prompt_length - 1 :][: experience.completion_length][experience.action_mask]
+            for experience, slots in zip(experiences, plan.layout.slots, strict=True)
+        ]
+        slots, shape = to_device(torch.cat(predicting), device), plan.layout.shape
+        facts, refusal, head = head_facts(model), routing_refusal(model), stock.get_output_embeddings()
+
+        def compute_from(hidden: Tensor) -> list[Tensor]:
+            linear = as_linear(head, select_slots(hidden, shape, slots)).cut_to(facts.vocabulary)
+            return compute(replace(linear, transform=facts.transform))
+
+        arranged = None if forced is None else plan.layout.arrange(forced, -1)
+        run = stack.enter_context(_routing(model, arranged, refusal, load_balancing))
+        input_ids, forwards = embedded_inputs(stock, experiences, plan.layout)
+        for module, forward in (forwards | (rope_forwards(model, lengths, plan.layout) if lengths else {})).items():
+            stack.enter_context(replaced_forward(module, forward))
+        inputs = forward_arguments(model, to_device(input_ids, device)) | plan.inputs
+        if facts.obstacle is None:
+            tap = HeadTap(compute_from, may_run_later=not is_distributed(model))
+            with replaced_forward(head, tap.forward):
+                output = model(**inputs).logits
+            tap.finish()
+        else:
+            warn_once(f"{type(stock).__name__} computes all its logits, which takes memory, because {facts.obstacle}.")
+            compute(ComputedHead(logits := select_slots(model(**inputs).logits, shape, slots)))
+            output = logits.new_zeros(())  # the results already depend on the model's output
+
+    metrics = Metrics.max("fallback/padded_layout", float(plan.had_to_pad))
+    metrics += Metrics.max("fallback/own_head", float(facts.obstacle is not None))
+    metrics += Metrics.max("fallback/unseen_routers", float(run is None and refusal is not None))
+    if run is not None:
+        metrics += run.metrics(to_device(plan.layout.tokens_per_slot(), output.device))
+    return _Forward(output, plan, run, max(len(experience.tokens) for experience in experiences), metrics)
+
+
+def _routing(
+    model: nn.Module, forced: Tensor | None, refusal: str | None, load_balancing: bool
+) -> AbstractContextManager[RoutingRun | None]:
+    if forced is not None:
+        return force_routes(model, forced, load_balancing=load_balancing, aligned=True)
+    if refusal is None:
+        return record_routes(model, load_balancing=load_balancing) if find_routers(model) else nullcontext()
+    if load_balancing:
+        raise UnsupportedRouter(refusal)
+    warn_once(f"Scoring goes on without routes or routing metrics. {refusal}")
+    return nullcontext()

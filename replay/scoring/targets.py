@@ -40,11 +40,25 @@ class Distribution:
 def distribution_of(experience: Experience, *, support: bool, rebuild_support: bool) -> Distribution:
     if not experience.action_mask.any():
         return Distribution()
-    sampling = _known_sampling(experience)
+    if (sampling := experience.sampling) is None:
+        raise ReplayError(
+            "The settings it was sampled with are unknown, and a ratio needs the same temperature on both sides. "
+            "Pass sampling=Sampling(temperature=...) or the request to load, decode or Experience."
+        )
+    if sampling.greedy:
+        raise ReplayError(
+            "It was sampled greedily, so its logprobs are not the probabilities its tokens were drawn with. "
+            "Sample with a temperature above 0."
+        )
+    if not experience.logprob_kind and sampling != _NEUTRAL:
+        raise ReplayError(
+            "Nothing says whether its logprobs come before or after its temperature, truncation and penalties. Pass "
+            'logprob_kind to load, decode or Experience: "raw" (vLLM\'s default), "tempered" (SGLang\'s default) or '
+            '"processed" (vLLM with --logprobs-mode processed_logprobs).'
+        )
     untruncated = replace(sampling, top_k=None, top_p=1.0, min_p=0.0) if sampling.truncates else sampling
-    recorded = experience.support
+    recorded, kind = experience.support, experience.logprob_kind or "processed"
     has_support = recorded is not None and recorded.replayed and len(recorded.ids) > 0
-    kind = experience.logprob_kind or _only_possible_kind(sampling)
 
     if kind == "processed" or (sampling == _NEUTRAL and not has_support):
         if sampling.truncates and support and not (has_support or rebuild_support):
@@ -70,28 +84,8 @@ def distribution_of(experience: Experience, *, support: bool, rebuild_support: b
     return Distribution(applied, None if has_support else recorded, is_as_drawn=is_as_drawn)
 
 
-def _known_sampling(experience: Experience) -> Sampling:
-    if experience.sampling is None:
-        raise ReplayError(
-            "The settings it was sampled with are unknown, and a ratio needs the same temperature on both sides. "
-            "Pass sampling=Sampling(temperature=...) or the request to load, decode or Experience."
-        )
-    if experience.sampling.greedy:
-        raise ReplayError(
-            "It was sampled greedily, so its logprobs are not the probabilities its tokens were drawn with. "
-            "Sample with a temperature above 0."
-        )
-    return experience.sampling
-
-
-def _only_possible_kind(sampling: Sampling) -> str:
-    if sampling != _NEUTRAL:
-        raise ReplayError(
-            "Nothing says whether its logprobs come before or after its temperature, truncation and penalties. Pass "
-            'logprob_kind to load, decode or Experience: "raw" (vLLM\'s default), "tempered" (SGLang\'s default) or '
-            '"processed" (vLLM with --logprobs-mode processed_logprobs).'
-        )
-    return "processed"
+def scored_tokens(experience: Experience) -> Tensor:
+    return experience.tokens[experience.prompt_length :][experience.action_mask]
 
 
 class Targets:
@@ -101,15 +95,14 @@ class Targets:
         self._experiences, self._distributions = experiences, distributions
         self._scored = [experience.action_mask.nonzero().flatten() for experience in experiences]
         self._counts = torch.tensor([len(scored) for scored in self._scored])
-        self.tokens = torch.cat(
-            [each.tokens[each.prompt_length + scored] for each, scored in zip(experiences, self._scored, strict=True)]
-        )
+        self.tokens = torch.cat(list(map(scored_tokens, experiences)))
         self._support = Support.concat(map(_unmasked_rows, experiences, distributions))
-        self._is_replayed = self._per_row([each.is_replayed for each in distributions]) & (self._support.counts > 0)
+        has_support = self._per_row([each.is_replayed for each in distributions])
+        self._is_replayed = has_support & (self._support.counts > 0)
         self._is_rebuilt = self._per_row([each.sampling.truncates for each in distributions]) & ~self._is_replayed
         is_truncated = self._per_row([each.is_truncated for each in distributions])
         self._is_unmatched = is_truncated & ~self._is_replayed & ~self._is_rebuilt
-        if (self._is_unmatched & self._per_row([each.is_replayed for each in distributions])).any():
+        if (self._is_unmatched & has_support).any():
             warn_once(
                 "Some tokens were sampled under truncation but their support was not recorded. They are scored over "
                 "the full vocabulary, which biases their ratios (support/unmatched_share). rebuild_support=True "

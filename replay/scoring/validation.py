@@ -11,10 +11,9 @@ from replay.rollouts import Experience
 from replay.rollouts.advice import how_to_get
 from replay.routing import find_routers
 from replay.scoring.layouts import input_tokens
-from replay.scoring.media import check_media
-from replay.scoring.probe import facts_about, lock_of
+from replay.scoring.probe import head_facts, lock_of
 from replay.scoring.rope import rope_lengths
-from replay.scoring.targets import Distribution, distribution_of
+from replay.scoring.targets import Distribution, distribution_of, scored_tokens
 from replay.values import located
 
 
@@ -40,18 +39,14 @@ def check(
 
 
 def check_inputs(model: nn.Module, experiences: Sequence[Experience]) -> None:
-    embedding = language_model(model).get_input_embeddings()
-    with lock_of(model):
-        vocabulary = facts_about(model).head.vocabulary
+    embedding, vocabulary = language_model(model).get_input_embeddings(), head_facts(model).vocabulary
     for origin, experience in _with_origins(experiences):
         with located(origin):
-            check_media(experience, embedding)
+            _check_media(experience, getattr(embedding, "embedding_dim", None))
             # A placeholder's id may lie past the table, because the model swaps it out before the look-up.
             if experience.multi_modal_inputs is None:
                 _check_ids("token", experience.tokens, getattr(embedding, "num_embeddings", vocabulary))
-            _check_ids(
-                "sampled token", experience.tokens[experience.prompt_length :][experience.action_mask], vocabulary
-            )
+            _check_ids("sampled token", scored_tokens(experience), vocabulary)
             if experience.support is not None:
                 _check_ids("support member", experience.support.ids, vocabulary)
 
@@ -82,6 +77,19 @@ def aligned_routes(model: nn.Module, experiences: Sequence[Experience]) -> list[
                 f"routing/replayed_share. {how_to_get('routes', experience.engine)}"
             )
     return aligned
+
+
+def _check_media(experience: Experience, width: int | None) -> None:
+    if experience.placeholders and experience.multi_modal_inputs is None:
+        raise ReplayError(
+            "Its prompt has media placeholders but no tensors to fill them, since engines do not send pixels back. "
+            "Set multi_modal_inputs to the processor's output for this prompt."
+        )
+    if experience.prompt_embeds is not None and width not in (None, experience.prompt_embeds.shape[1]):
+        raise ReplayError(
+            f"Its prompt_embeds are {experience.prompt_embeds.shape[1]} wide, but this model's embeddings are {width} "
+            "wide. Score it with the model that sampled it."
+        )
 
 
 def _check_ids(name: str, ids: Tensor, vocabulary: int) -> None:
