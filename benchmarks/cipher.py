@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from trainers.quickstart.build import small_moe
+from trainers.quickstart import small_moe
 from trainers.quickstart.task import VOCABULARY, build_tokenizer
 
 LENGTH = 4

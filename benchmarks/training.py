@@ -23,12 +23,10 @@ from benchmarks.models import granite_shaped, qwen_shaped, saved
 from benchmarks.timing import GIGABYTE, Row, duration, measuring, side_by_side, sized
 from replay.rollouts import Experience
 from trainers import load_config, train
-from trainers.config.objective import build_objective
-from trainers.learner import Learner
+from trainers.config.preflight import build_rule
 from trainers.parallel import accelerated
 from trainers.planning import plan_updates
 from trainers.policy import Policy
-from trainers.run.signals import StopRequest
 
 ADAPTERS = {"r": 16, "lora_alpha": 32, "target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"]}
 TRAINED = {
@@ -105,10 +103,10 @@ def stepping(device: str, model: str, dtype: torch.dtype, *settings: str) -> Ite
 
     def step(rollouts: Sequence[Experience], *more: str) -> dict[str, float]:
         config = configured(*more)
-        objective = build_objective(config)
+        rule = build_rule(config)
         groups = {group: list(members) for group, members in groupby(rollouts, lambda each: each.group)}
-        updates, metrics = plan_updates(groups, config, objective, policy)
-        metrics += Learner(config, objective, policy, lambda *_: None, StopRequest()).learn(updates, step=0)
+        updates, metrics = plan_updates(groups, config, rule, policy)
+        metrics += policy.learn(updates, rule, step=0, observe=lambda *_: None, may_stop=lambda: None)
         return _sound(metrics.reduce())
 
     _choose(device)

@@ -1,4 +1,4 @@
-# Tool use: Granite may call a calculator between its replies. trainers/calculator.py is the whole environment.
+# Tool use: Granite may call a calculator between its replies. trainers/tasks/calculator.py is the whole environment.
 #   accelerate launch train.py --config configs/granite_calculator.yaml
 steps: 50
 cpu_threads: all
@@ -19,7 +19,7 @@ rollout:
   groups: 16
   group_size: 8
   max_new_tokens: 64
-  environment: trainers.calculator:environment
+  environment: trainers.tasks.calculator:environment
   max_turns: 3
 
 loss:

@@ -16,7 +16,7 @@ rollout:
   groups: 8  # of 16, so four steps are two passes
 
 reward:
-  functions: [trainers.maths:correct]
+  functions: [trainers.tasks.maths:correct]
 
 batch:
   micro_tokens: 640

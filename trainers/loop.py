@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from accelerate.utils import set_seed
@@ -12,18 +13,18 @@ from replay import distributed
 from replay.errors import ReplayError, warn_once
 from replay.metrics import Metrics, Reduced
 from replay.rollouts import Batch
+<<<<<<< HEAD
 from replay.samplers import derive_seed
+=======
+from replay.samplers import RunAhead, derive_seed
+>>>>>>> adfa654 (Merge the trainer's fragments, and let RunAhead alone schedule pushes)
 from replay.scoring import Scores
 from trainers import quickstart
 from trainers.check import AgreementCheck, compare_replays
 from trainers.checkpoint import Checkpoints, fingerprint
-from trainers.config.objective import build_objective
-from trainers.config.preflight import preflight
+from trainers.config.preflight import build_rule, preflight
 from trainers.config.schema import Config
-from trainers.data.base import Groups, Source
-from trainers.data.online import OnlineSource
-from trainers.data.recorded import RecordedSource
-from trainers.learner import Learner
+from trainers.data.sources import Groups, OnlineSource, RecordedSource
 from trainers.parallel import accelerated
 from trainers.planning import plan_updates
 from trainers.policy import Policy
@@ -69,8 +70,8 @@ def train(config: Config) -> Result:
 class _Run:
     def __init__(self, config: Config, held: ExitStack) -> None:
         """Whatever is wrong with the settings, the model or the data is raised here, before any weight changes."""
-        self.objective, self.stop = build_objective(config), StopRequest()
-        preflight(config, self.objective.recipe)
+        self.rule, self.stop = build_rule(config), StopRequest()
+        preflight(config, self.rule.recipe)
         accelerator = held.enter_context(accelerated(config))
         self.folder = folder = claim_folder(config, held)
         self.checkpoints = Checkpoints(folder, config.checkpoint.keep)
@@ -80,13 +81,16 @@ class _Run:
             config = quickstart.prepare(config, folder, reuse=checkpoint is not None)
         self.config = config
         set_seed(derive_seed(config.seed, "weights") % 2**32)
-        self.policy = Policy(config, accelerator, checkpoint, with_reference=self.objective.recipe.needs_ref_logprobs)
-        self.source: Source = (
-            RecordedSource(config, self.policy, start.step, start.position)
-            if config.data.rollouts
-            else OnlineSource(config, self.policy, folder, start.step, start.position, self.stop)
-        )
-        held.callback(self.source.close)
+        self.policy = Policy(config, accelerator, checkpoint, with_reference=self.rule.recipe.needs_ref_logprobs)
+        self.source: RecordedSource | OnlineSource
+        if config.data.rollouts:
+            self.source = RecordedSource(config, self.policy, self.rule.recipe, start)
+        else:
+            self.source = OnlineSource(config, self.policy, folder, start)
+            held.enter_context(self.source.sampler)
+        schedule = {"max_staleness": config.sampler.max_staleness, "steps": config.steps}
+        self.rollouts = RunAhead(self.source.collect, self._push_and_check, wait=self.stop.interruptibly, **schedule)
+        held.enter_context(self.rollouts)
         name = str(config.data.rollouts or config.data.prompts)
         data = distributed.on_main_rank(lambda: fingerprint(name, self.source.order.size))
         if start.data not in (None, data):
@@ -96,7 +100,10 @@ class _Run:
             )
         self.agreement = AgreementCheck(config, self.policy, folder)
         self.tracker = Tracker(config, accelerator, folder, start, self.policy.tokenizer)
+<<<<<<< HEAD
         self.learner = Learner(config, self.objective, self.policy, self._observe, self.stop)
+=======
+>>>>>>> adfa654 (Merge the trainer's fragments, and let RunAhead alone schedule pushes)
         self.progress = replace(start, wandb_id=self.tracker.wandb_id, data=data)
         # An empty first step stops the run at once, since that is a mistake in the set-up.
         self.empty_steps, self.skipped_steps, self.has_updated = _MOST_WASTED_STEPS - 1, 0, False
@@ -111,20 +118,32 @@ class _Run:
                 if (step + 1) % self.config.checkpoint.every == 0:
                     self.save()
 
+    def _push_and_check(self, version: int) -> None:
+        if isinstance(self.source, OnlineSource):
+            sampler = self.source.sampler
+            self.stop.cancellably(partial(sampler.push, self.policy.model, version), sampler.close)
+        elif version > 0:
+            return  # The policy has rightly moved away from the recording.
+        if (check := self.config.check).samples:
+            probe = partial(self.source.probe, version, check.samples, check.max_new_tokens)
+            self.agreement.run(self.stop.interruptibly(probe), version)
+
     def _step(self, step: int) -> None:
         set_seed(derive_seed(self.config.seed, "step", step, distributed.rank()) % 2**32)
         began = time.perf_counter()
         with self._saving_on_error():
-            if self.source.needs_weights(step):
-                self.source.push(step)
-                self._check(step)
-            groups, metrics = self.source.collect(step)
+            groups, metrics = self.rollouts.take(step)  # Calls `_push_and_check` if that is due, and then collects.
             metrics += self.agreement.metrics() + Metrics.max("time/rollouts", time.perf_counter() - began)
-            updates, planned = plan_updates(groups, self.config, self.objective, self.policy)
+            updates, planned = plan_updates(groups, self.config, self.rule, self.policy)
             self._stop_if_starved(is_empty=not updates)
             self._keep_rollouts(groups, step)
 
+<<<<<<< HEAD
         metrics += planned + self.learner.learn(updates, step) + self.agreement.review()
+=======
+        metrics += planned + self.policy.learn(updates, self.rule, step, self._observe, self.stop.check)
+        self.agreement.review()
+>>>>>>> adfa654 (Merge the trainer's fragments, and let RunAhead alone schedule pushes)
         metrics += Metrics.max("time/step", time.perf_counter() - began)
         position = self.progress.position + self.config.rollout.groups
         self.progress = replace(self.progress, step=step + 1, position=position)
@@ -138,28 +157,28 @@ class _Run:
     def summarise(self) -> None:
         """Print the mismatch of a step's worth of samples, with and without each replay."""
         step, rollout = self.progress.step, self.config.rollout
-        if self.source.needs_weights(step):
-            self.source.push(step)
-            self._check(step)
-        samples = self.source.probe(step, rollout.groups * rollout.group_size, rollout.max_new_tokens)
-        compare_replays(self.policy, samples, self.config.batch.micro_tokens)
+        self.rollouts.sync(step)
+        probe = partial(self.source.probe, step, rollout.groups * rollout.group_size, rollout.max_new_tokens)
+        compare_replays(self.policy, self.stop.interruptibly(probe), self.config.batch.micro_tokens)
 
     def _observe(self, batch: Batch, scores: Scores) -> None:
         self.tracker.observe(batch, scores)
         self.agreement.observe(batch, scores)
+<<<<<<< HEAD
 
     def _check(self, version: int) -> None:
         if (check := self.config.check).samples:
             self.agreement.run(self.source.probe(version, check.samples, check.max_new_tokens), version)
+=======
+>>>>>>> adfa654 (Merge the trainer's fragments, and let RunAhead alone schedule pushes)
 
     def _evaluate(self, step: int) -> Metrics:
         """Held-out reward of the policy that has taken `step` steps, if it is due."""
-        evaluation = self.config.evaluation
-        if not evaluation.prompts or (step % evaluation.every and step != self.config.steps):
+        is_due = step % self.config.evaluation.every == 0 or step == self.config.steps
+        if not (is_due and self.config.evaluation.prompts and isinstance(self.source, OnlineSource)):
             return Metrics()
-        self.source.push(step)
-        self._check(step)
-        return self.source.evaluate(step)
+        self.rollouts.sync(step)
+        return self.stop.interruptibly(partial(self.source.evaluate, step))
 
     def _keep_rollouts(self, groups: Groups, step: int) -> None:
         if (every := self.config.checkpoint.rollouts_every) and step % every == 0:

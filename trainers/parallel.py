@@ -13,8 +13,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from replay.errors import ReplayError
 from replay.models.internals import reset_accelerate
-from replay.models.loading import _selection_biases as selection_biases
-from replay.models.loading import fp32_names
+from replay.models.loading import fp32_names, selection_biases
 from replay.models.wrappers import language_model
 from replay.precision import avoid_cudnn_attention, compute_in
 from trainers.config.schema import Config

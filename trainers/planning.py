@@ -1,7 +1,7 @@
 """Plans a step: computes advantages, divides groups among updates, and gives each rank its micro-batches."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -10,7 +10,6 @@ from torch.nn.utils.rnn import pad_sequence
 import replay
 from replay import distributed
 from replay.distributed import gather_json, world_size
-from replay.losses import Totals
 from replay.metrics import Metrics
 from replay.rollouts import Experience, Placeholder, Sampling, Support, WeightSpan
 from replay.rollouts.experience import with_labels
@@ -19,15 +18,7 @@ from replay.step import MicroBatch, UpdateRule
 from replay.transfer import to_device
 from trainers.batching import Item, deal
 from trainers.config.schema import Config
-from trainers.policy import Policy
-
-
-@dataclass(frozen=True)
-class Update:
-    """One optimiser update. `totals` counts the sequences that were left out too."""
-
-    micro_batches: list[MicroBatch]
-    totals: Totals
+from trainers.policy import Policy, Update
 
 
 class _Rated(NamedTuple):
@@ -87,12 +78,8 @@ def _with_advantages(group: Sequence[Experience], config: Config, rule: UpdateRu
     rewards = torch.tensor([experience.reward for experience in group], dtype=torch.float64)
     advantages = replay.group_advantages(rewards, [0] * len(group), method=rule.recipe.advantages).tolist()
     if config.rollout.mask_truncated:
-        group = [_masked(each) if each.finish_reason == "length" else each for each in group]
+        group = [replace(each, action_mask=each.action_mask & (each.finish_reason != "length")) for each in group]
     return list(map(_Rated, group, advantages))
-
-
-def _masked(experience: Experience) -> Experience:
-    return replace(experience, action_mask=torch.zeros_like(experience.action_mask))
 
 
 def _summaries(samples: Mapping[int, Sequence[_Rated]]) -> list[_Summary]:
@@ -125,6 +112,5 @@ def _micro_batch(samples: Sequence[_Rated], device: torch.device) -> MicroBatch:
     if is_filler:
         samples = [_Rated(Experience(tokens=[0, 0], prompt_length=1, logprobs=[0.0], action_mask=[False]), 0.0)]  # type: ignore[arg-type]
     batch = replay.collate(sample.experience for sample in samples).to(device)
-    return MicroBatch(
-        batch, to_device(torch.tensor([sample.advantage for sample in samples]), device), is_filler=is_filler
-    )
+    advantages = to_device(torch.tensor([sample.advantage for sample in samples]), device)
+    return MicroBatch(batch, advantages, is_filler=is_filler)

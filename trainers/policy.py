@@ -1,10 +1,11 @@
-"""The model that trains, with its optimiser and its reference, as accelerate prepared them."""
+"""The model that trains, with its optimiser and its reference: how it loads, learns and is saved."""
 
 import math
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from accelerate import Accelerator
@@ -14,24 +15,34 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 import replay
-from replay.errors import ReplayError
+from replay.errors import ReplayError, warn_once
+from replay.losses import Totals
+from replay.metrics import Metrics
 from replay.models.wrappers import language_model
 from replay.precision import emulated_half_matmuls
 from replay.rollouts import Batch
 from replay.scoring import Scores
 from replay.scoring.planning import pads
+from replay.step import MicroBatch, UpdateRule
 from trainers.checkpoint import gathered, placed_like, read_tensors, write_on_main_rank, write_tensors
 from trainers.config.schema import Config, OptimizerConfig
 from trainers.loading import compute_dtype, load_model, load_tokenizer, load_trainable
 from trainers.parallel import set_precision
 from trainers.run.console import say
 
+_OPTIMIZERS = {"adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}
+Observer = Callable[[Batch, Scores], None]
+
+
+class Update(NamedTuple):
+    """One optimiser update. `totals` counts the sequences that were left out too."""
+
+    micro_batches: list[MicroBatch]
+    totals: Totals
+
 
 class Policy:
-    """
-    Args:
-        checkpoint: a folder that `save` wrote, to continue from.
-    """
+    """Starts from `model.name`, or from a `checkpoint` folder that `save` wrote."""
 
     def __init__(self, config: Config, accelerator: Accelerator, checkpoint: Path | None, with_reference: bool) -> None:
         self._config = config
@@ -43,7 +54,11 @@ class Policy:
         self.tokenizer = load_tokenizer(config.model)
         set_precision(self._unwrapped, self._dtype, accelerator)
         trained = {name: each for name, each in self._unwrapped.named_parameters() if each.requires_grad}
-        optimizer = _build_optimizer(list(trained.values()), config.optimizer, self.device)
+        settings = config.optimizer.model_dump(include={"lr", "weight_decay"})
+        if config.optimizer.name == "adamw":
+            settings |= config.optimizer.model_dump(include={"betas", "eps"})
+            settings["fused"] = True if self.device.type == "cuda" else None
+        optimizer = _OPTIMIZERS[config.optimizer.name](trained.values(), **settings)
         self.model, self._optimizer = accelerator.prepare(self._unwrapped, optimizer)
         # Sharding replaces the parameters, and keeps their order in the optimiser.
         self._parameters = dict(zip(trained, self._optimizer.param_groups[0]["params"], strict=True))
@@ -64,24 +79,53 @@ class Policy:
         with self.arithmetic():
             return pads(self.model, self._config.replay.layout)
 
-    @contextmanager
-    def reference(self) -> Iterator[nn.Module]:
-        """The reference model, for as long as the block lasts."""
-        if self._reference is not None:
-            yield self._reference
-        else:
-            with self._unwrapped.disable_adapter():
-                yield self.model
+    def learn(
+        self, updates: Sequence[Update], rule: UpdateRule, step: int, observe: Observer, may_stop: Callable[[], None]
+    ) -> Metrics:
+        """Take one step's updates. `observe` and `may_stop` are called for each pass until the weights change."""
+        schedule = list(updates) * self._config.batch.epochs
+        rate = learning_rate(self._config.optimizer, step, self._config.steps)
+        metrics = Metrics.max("train/learning_rate", rate)
+        norms: list[float] = []
 
-    def accumulating(self, is_last: bool) -> AbstractContextManager[Any]:
-        """DDP reduces once, on an update's last micro-batch. FSDP would have to keep whole gradients for that."""
-        return nullcontext() if is_last or self._accelerator.is_fsdp2 else self._accelerator.no_sync(self.model)
+        def passes(update: Update) -> Iterator[MicroBatch]:
+            for micro in update.micro_batches:
+                if not norms:
+                    may_stop()
+                yield micro
+
+        with self.arithmetic():
+            for micro in chain(*map(passes, updates)):
+                self._prepare(micro, rule, step, weights_will_move=len(schedule) > 1)
+            for update in schedule:
+                denominators = rule.denominators(self.model, passes(update), update.totals)
+                for micro in passes(update):
+                    # DDP reduces once, on the last micro-batch. FSDP would have to keep whole gradients for that.
+                    reduces = micro is update.micro_batches[-1] or self._accelerator.is_fsdp2
+                    with nullcontext() if reduces else self._accelerator.no_sync(self.model):
+                        loss, measured, scores = rule.loss(self.model, micro, denominators)
+                        self.backward(loss)
+                    metrics += measured
+                    if not norms and not micro.is_filler:
+                        observe(micro.batch, scores)
+                norms.append(self.apply_gradient(rate))
+        return metrics + _gradient_metrics(norms)
+
+    def _prepare(self, micro: MicroBatch, rule: UpdateRule, step: int, weights_will_move: bool) -> None:
+        """Fill in what the loss needs from before the weights change."""
+        # A recording's version labels count the steps of some other run. This one starts from the recorded policy.
+        unlabelled = self._config.data.rollouts is not None or micro.is_filler
+        micro.staleness = torch.full_like(micro.batch.groups, step) if unlabelled else micro.batch.staleness(step)
+        if rule.recipe.needs_ref_logprobs:
+            with self._unwrapped.disable_adapter() if self._reference is None else nullcontext():
+                micro.ref_logprobs = rule.reference_logprobs(self._reference or self.model, micro.batch)
+        micro.batch, micro.old_logprobs = rule.old_policy(self.model, micro.batch, weights_will_move)
 
     def backward(self, loss: Tensor) -> None:
         """`loss` is already a share of the whole update, so accelerate's own division is undone."""
         self._accelerator.backward(loss * self._accelerator.gradient_accumulation_steps)
 
-    def apply_gradient(self, step: int) -> float:
+    def apply_gradient(self, rate: float) -> float:
         """Clip and update, and return the norm before clipping. If that is not finite, nothing changes.
 
         The norm is of the reduced gradient, so all ranks decide alike.
@@ -90,7 +134,7 @@ class Policy:
         clipped = self._accelerator.clip_grad_norm_(self._parameters.values(), limit)
         norm = float(clipped.full_tensor() if isinstance(clipped, DTensor) else clipped)
         if math.isfinite(norm):
-            self._optimizer.param_groups[0]["lr"] = learning_rate(self._config.optimizer, step, self._config.steps)
+            self._optimizer.param_groups[0]["lr"] = rate
             self._optimizer.step()
         self._optimizer.zero_grad()
         return norm
@@ -159,15 +203,17 @@ def learning_rate(config: OptimizerConfig, step: int, steps: int) -> float:
     if step < config.warmup_steps:
         return config.lr * (step + 1) / config.warmup_steps
     done = (step - config.warmup_steps) / (steps - config.warmup_steps)
+    shares = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+    return config.lr * shares[config.schedule]
+
+
+def _gradient_metrics(norms: Sequence[float]) -> Metrics:
+    """Every rank has the same norms, so counts are reduced by their maximum."""
+    finite = [norm for norm in norms if math.isfinite(norm)]
+    if len(finite) < len(norms):
+        warn_once("A gradient was not finite, so its update was skipped. train/skipped_updates counts these.")
     return (
-        config.lr * {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[config.schedule]
+        Metrics.mean("train/grad_norm", sum(finite), len(finite))
+        + Metrics.max("train/updates", len(finite))
+        + Metrics.max("train/skipped_updates", len(norms) - len(finite))
     )
-
-
-def _build_optimizer(
-    parameters: list[nn.Parameter], config: OptimizerConfig, device: torch.device
-) -> torch.optim.Optimizer:
-    if config.name == "sgd":
-        return torch.optim.SGD(parameters, config.lr, weight_decay=config.weight_decay)
-    fused = True if device.type == "cuda" else None
-    return torch.optim.AdamW(parameters, config.lr, config.betas, config.eps, config.weight_decay, fused=fused)

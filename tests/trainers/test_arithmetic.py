@@ -17,7 +17,7 @@ from replay.scoring import head
 from tests.distributed import run_ranks
 from tests.trainers.runs import ONE_SGD_STEP, Workshop, assert_same_weights, rows, run, weights
 from tests.trainers.test_ranks import sharded
-from trainers.learner import Learner
+from trainers.policy import Policy
 
 PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "_grouped_mm", "_scaled_dot_product_flash_attention_for_cpu"}
 HALF = (*ONE_SGD_STEP, "model.dtype=bfloat16", "check.samples=0", "batch.micro_tokens=40", "replay.layout=padded")
@@ -61,9 +61,9 @@ def dtypes_of_a_step(folder, *settings):
         with recording("cpu"), mock.patch.object(head, "linear_logprobs", recorded_head):
             return learn(self, *args)
 
-    learn = Learner.learn
+    learn = Policy.learn
     with (
-        mock.patch.object(Learner, "learn", only_when_learning),
+        mock.patch.object(Policy, "learn", only_when_learning),
         mock.patch("trainers.policy.emulated_half_matmuls", lambda device: nullcontext()),
     ):
         run(folder, *settings)

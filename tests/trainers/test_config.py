@@ -1,18 +1,19 @@
 import subprocess
 import sys
+from dataclasses import fields
 from pathlib import Path
 
 import pytest
 import yaml
 
 from replay import ReplayError
-from replay.losses import PPO, Truncate
+from replay.losses import PPO, Recipe, Truncate
 from trainers import load_config
 from trainers.cli import main
 from trainers.config.load import dump_config
-from trainers.config.objective import build_objective
+from trainers.config.preflight import build_rule
 from trainers.config.reference import markdown, sections
-from trainers.config.schema import Config
+from trainers.config.schema import Config, LossConfig
 
 ROOT = Path(__file__).parents[2]
 NAMED = ["model.name=some/model", "data.prompts=some/data"]
@@ -153,7 +154,7 @@ def test_a_file_as_people_save_it_is_read(tmp_path, encoding):
 def test_recipes_load_from_any_folder(recipe, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     config = load_config(recipe)
-    build_objective(config)
+    build_rule(config)
     inputs = (config.data.rollouts, config.data.prompts, config.evaluation.prompts)
     assert all(Path(name).is_file() for name in inputs if name and ".jsonl" in name)
 
@@ -165,12 +166,17 @@ def test_accelerate_reads_its_config_files(path):
     assert load_config_from_file(str(path)).num_processes == yaml.safe_load(path.read_text())["num_processes"]
 
 
+def test_the_loss_section_spells_every_field_of_a_recipe_and_leaves_its_default_to_the_preset():
+    spelt = LossConfig().model_dump(exclude={"preset", "anchor", "reference", "load_balancing"})
+    assert spelt == dict.fromkeys(field.name for field in fields(Recipe))
+
+
 def test_the_loss_section_edits_the_preset():
     edits = ["loss.preset=dapo", "loss.objective.clip_high=0.3", "loss.weight={name: truncate, high: 3}"]
-    objective = build_objective(load_config(None, edits))
-    assert objective.recipe.objective == PPO(clip_high=0.3, dual_clip=10.0)
-    assert objective.recipe.weight == Truncate(high=3) and objective.is_decoupled
-    assert build_objective(load_config(None, ["loss.preset=tis", "loss.weight=none"])).recipe.weight is None
+    rule = build_rule(load_config(None, edits))
+    assert rule.recipe.objective == PPO(clip_high=0.3, dual_clip=10.0)
+    assert rule.recipe.weight == Truncate(high=3) and rule.needs_old_logprobs
+    assert build_rule(load_config(None, ["loss.preset=tis", "loss.weight=none"])).recipe.weight is None
 
 
 @pytest.mark.parametrize(
@@ -180,11 +186,15 @@ def test_the_loss_section_edits_the_preset():
         (["loss.objective.clip_hihg=1"], "clip_high"),
         (["loss.preset=score_centering", "loss.anchor=old"], "loss.anchor=auto"),
         (["loss.reference=m"], "loss.kl.coef"),
+        (["loss.entropy_bonus=-1"], "entropy_bonus"),
+        (["loss.ratio_penalty=-1"], "ratio_penalty"),
+        (["loss.max_length=0"], "max_length"),
+        (["loss.advantages=gae"], "rloo"),
     ],
 )
 def test_bad_loss_settings_are_named(overrides, message):
     with pytest.raises(ReplayError, match=message):
-        build_objective(load_config(None, overrides))
+        build_rule(load_config(None, overrides))
 
 
 def test_help_explains_every_setting(capsys):

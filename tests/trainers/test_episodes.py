@@ -9,9 +9,9 @@ from replay import Experience, ReplayError, ReplayWarning, Sampling
 from tests.trainers.runs import END, ascii_tokenizer, write_lines
 from trainers import load_config
 from trainers.config.schema import DataConfig
-from trainers.data.base import DataOrder
 from trainers.data.episodes import Player
 from trainers.data.prompts import Prompt, Prompts
+from trainers.data.sources import DataOrder
 
 TOKENIZER = ascii_tokenizer()
 ROWS = [{"prompt": "one", "answer": "a"}, {"prompt": "two", "answer": "b"}]
@@ -76,6 +76,8 @@ def test_each_pass_takes_every_item_once_in_a_new_order():
 
 class Scripted:
     """Says each reply in turn. Padding leads every reply: it decodes to nothing, so re-encoding would lose it."""
+
+    context_length = None
 
     def __init__(self, *replies):
         self.replies, self.requests = list(replies), []

@@ -56,8 +56,8 @@ def test_the_launcher_gives_two_ranks_the_gradient_of_one(shop, tmp_path):
 # Stalls once, at the given point, so that the test can kill it there.
 STALLING = """
 import pathlib, sys, time
-from trainers import cli, learner, policy
-owner, name = {"step": (learner.Learner, "learn"), "save": (policy, "write_tensors")}[sys.argv[1]]
+from trainers import cli, policy
+owner, name = {"step": (policy.Policy, "learn"), "save": (policy, "write_tensors")}[sys.argv[1]]
 original, calls = getattr(owner, name), []
 def stalling(*arguments):
     calls.append(name)

@@ -3,21 +3,18 @@
 import signal
 import threading
 from dataclasses import replace
-from itertools import combinations
-from types import SimpleNamespace
 
 import pytest
 import torch
 
 import replay
 from replay import ReplayError, ReplayWarning
-from replay.metrics import describe
-from replay.samplers import RunAhead
+from replay.metrics import Metrics, describe
 from tests.models import tiny_model
 from tests.rollout_factory import sample_experiences
 from tests.samplers.servers import FakeSglang, FakeVllm
-from tests.trainers.runs import rows, run
-from trainers.data.online import OnlineSource
+from tests.trainers.runs import rows, run, write_lines
+from trainers.check import AgreementCheck
 
 
 def test_reward_rises_and_is_evaluated_on_schedule(shop, tmp_path, capsys):
@@ -91,15 +88,26 @@ def test_staleness_stays_within_its_bound_across_a_resume(shop, tmp_path):
     assert [row["train/grad_norm"] == 0 for row in rows(tmp_path)] == [age > 1 for age in ages]
 
 
-@pytest.mark.parametrize("staleness", [0, 1, 2, 3])
-def test_the_loop_pushes_and_checks_exactly_where_run_ahead_would_push(staleness):
-    for first, steps in combinations(range(9), 2):
-        source, pushed = object.__new__(OnlineSource), []
-        source._config = SimpleNamespace(steps=steps, sampler=SimpleNamespace(max_staleness=staleness))
-        source._first_step, source._sampler = first, SimpleNamespace(version=None)
-        with RunAhead(int, pushed.append, max_staleness=staleness, steps=steps) as ahead:
-            assert [ahead.take(step) for step in range(first, steps)] == list(range(first, steps))
-        assert [step for step in range(first, steps) if source.needs_weights(step)] == pushed
+@pytest.mark.parametrize(("staleness", "versions"), [(0, [0, 1, 2, 3]), (2, [0, 2])])
+def test_every_push_is_checked(shop, tmp_path, monkeypatch, staleness, versions):
+    checked = []
+    monkeypatch.setattr(AgreementCheck, "run", lambda _, samples, version: checked.append((version, len(samples))))
+    run(tmp_path, *shop.online, "steps=4", "rollout.groups=1", "check.samples=1", f"sampler.max_staleness={staleness}")
+    assert checked == [(version, 1) for version in versions]
+
+
+def test_the_routes_of_training_samples_are_watched_too(shop, tmp_path, monkeypatch):
+    seen, reviewed = [], []
+    monkeypatch.setattr(AgreementCheck, "observe", lambda _, batch, scores: seen.extend(batch.experiences))
+    monkeypatch.setattr(AgreementCheck, "review", lambda _: reviewed.append(len(seen)) or Metrics())
+    run(tmp_path, *shop.recorded, "steps=2", "batch.skip_idle=false")
+    assert reviewed == [8, 16]
+
+
+def test_a_record_past_the_limit_is_refused(shop, tmp_path):
+    path = write_lines(tmp_path / "r.jsonl", [{"response": "a" * 2000}])
+    with pytest.raises(ReplayError, match="max_record_bytes"):
+        run(tmp_path / "run", *shop.recorded, f"data.rollouts={path}", "data.max_record_bytes=1000")
 
 
 def served(shop, server):

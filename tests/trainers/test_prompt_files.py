@@ -9,7 +9,7 @@ import pytest
 from replay import ReplayError
 from tests.trainers.runs import ascii_tokenizer, write_lines
 from tests.trainers.test_episodes import open_prompts
-from trainers.config.functions import UserFunction
+from trainers.data.functions import UserFunction
 
 
 def rows_of(path, **settings):
@@ -45,6 +45,12 @@ def test_a_file_as_people_save_it_gives_the_clean_rows(tmp_path, name):
     data = SAVED[name].encode()
     (tmp_path / name).write_bytes(gzip.compress(data) if name.endswith(".gz") else data)
     assert rows_of(tmp_path / name.split("/")[0]) == [("Capital, of France?", "Paris"), ("Agent?", "007")]
+
+
+@pytest.mark.parametrize(("name", "like"), [("p.txt", "tabs.tsv"), ("p.csv", "clean.csv"), ("p.json", "array.json")])
+def test_unicode_text_from_a_spreadsheet_or_powershell_is_read(tmp_path, name, like):
+    (tmp_path / name).write_text(SAVED[like].replace("Paris", "Paríž"), encoding="utf-16", newline="\r\n")
+    assert rows_of(tmp_path / name) == [("Capital, of France?", "Paríž"), ("Agent?", "007")]
 
 
 @pytest.mark.parametrize("suffix", ["csv", "jsonl"])

@@ -9,8 +9,7 @@ import pytest
 
 from replay import Experience, ReplayError, ReplayWarning
 from trainers import load_config
-from trainers.data.base import Episode
-from trainers.data.rewards import Rewards
+from trainers.data.rewards import Episode, Rewards
 from trainers.tasks import maths
 from trainers.tasks.calculator import environment
 

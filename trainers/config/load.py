@@ -18,7 +18,7 @@ from trainers.config.schema import Config
 
 QUICKSTART = Path(__file__).parents[1] / "quickstart" / "quickstart.yaml"
 _PATH_KEYS = ("model.name", "data.rollouts", "data.prompts", "evaluation.prompts", "loss.reference")
-_SETTINGS = {setting.key: setting for section in sections() for setting in section.settings}
+SETTINGS = {setting.key: setting for section in sections() for setting in section.settings}
 # What transformers, PEFT and TRL call them.
 _OTHER_NAMES = {
     "learning_rate": "optimizer.lr",
@@ -39,7 +39,7 @@ def load_config(path: str | os.PathLike[str] | None = None, overrides: Sequence[
     """The file's settings with the overrides on top. If neither names a model, the quick start's lie underneath."""
     try:
         layers = [_read(Path(path))] if path else []
-        settings = OmegaConf.merge({}, *layers, *map(_parse_override, overrides))
+        settings = OmegaConf.merge({}, *layers, *(_anchor_paths(_parse(each), Path.cwd()) for each in overrides))
         if OmegaConf.select(settings, "model.name") is None:
             if layers and not layers[0]:
                 raise ReplayError(f"{path} holds no settings. Fill it in, or leave out --config for the quick start.")
@@ -89,17 +89,17 @@ def _read(path: Path) -> DictConfig:
     return _anchor_paths(settings, path.parent)
 
 
-def _parse_override(override: str) -> DictConfig:
+def _parse(override: str) -> DictConfig:
     if "=" not in override or override.startswith("-"):
         raise ReplayError(f"Cannot read {override!r}. Write a setting as key.sub=value, and a file as --config FILE.")
     key, _, value = override.partition("=")
     # YAML would cut "answer after ####" short at the #, and make a number of a revision such as 1234567.
-    if key in _SETTINGS and _SETTINGS[key].is_text and value not in ("", "null") and value[0] not in "'\"":
+    if key in SETTINGS and SETTINGS[key].is_text and value not in ("", "null") and value[0] not in "'\"":
         settings = OmegaConf.create()
         OmegaConf.update(settings, key, value)
-        return _anchor_paths(settings, Path.cwd())
+        return settings
     try:
-        return _anchor_paths(OmegaConf.from_dotlist([override]), Path.cwd())
+        return OmegaConf.from_dotlist([override])
     except yaml.YAMLError:
         raise ReplayError(f"The value in {override!r} is not YAML. Put text in quotes: key='\"text\"'.") from None
 
@@ -116,7 +116,7 @@ def _anchor_paths(settings: DictConfig, folder: Path) -> DictConfig:
 def _key(error: Mapping[str, Any]) -> str:
     """The setting at fault, without the list index or type name that pydantic puts after it."""
     path = ".".join(map(str, error["loc"]))
-    return next((key for key in _SETTINGS if path.startswith(f"{key}.")), path)
+    return next((key for key in SETTINGS if path.startswith(f"{key}.")), path)
 
 
 def _explain(error: Mapping[str, Any]) -> str:
@@ -133,7 +133,7 @@ def _explain(error: Mapping[str, Any]) -> str:
     if error["type"] == "model_type":
         return f"{key} is a section. Set one of its keys, as in {key}.KEY=VALUE; --help lists them."
     fault = _FORMS[error["type"]].format(error["input"]) if error["type"] in _FORMS else f"{error['msg']}."
-    meaning = f"\n  {key}: {_SETTINGS[key].meaning}" if key in _SETTINGS else ""
+    meaning = f"\n  {key}: {SETTINGS[key].meaning}" if key in SETTINGS else ""
     return f"{key} is {error['input']!r}. {fault}{meaning}"
 
 
@@ -145,5 +145,5 @@ def _nearest(key: str) -> str | None:
         last = difflib.SequenceMatcher(None, key.rpartition(".")[2], known.rpartition(".")[2]).ratio()
         return (whole + 2 * last) / 3
 
-    best = max(_SETTINGS, key=likeness)
+    best = max(SETTINGS, key=likeness)
     return _OTHER_NAMES.get(key.rpartition(".")[2], best if likeness(best) >= 0.6 else None)

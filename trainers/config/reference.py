@@ -48,14 +48,14 @@ class SectionOfSettings(NamedTuple):
     settings: list[Setting]
 
 
-def sections(model: type[BaseModel] = Config, name: str = "") -> Iterator[SectionOfSettings]:
-    """`model` and the sections nested in it."""
-    fields = {f"{name}.{key}".lstrip("."): field for key, field in model.model_fields.items()}
-    nested = {key: section for key, field in fields.items() if (section := _section_class(field))}
-    settings = [_setting(key, field) for key, field in fields.items() if key not in nested]
-    yield SectionOfSettings(name, " ".join((model.__doc__ or "").split()), settings)
+def sections(defaults: BaseModel = Config(), name: str = "") -> Iterator[SectionOfSettings]:  # noqa: B008 (frozen)
+    """The section that `defaults` is an instance of, and those nested in it."""
+    prefix, fields = name and f"{name}.", type(defaults).model_fields
+    nested = {key: value for key, value in defaults if isinstance(value, BaseModel)}
+    settings = [_setting(prefix + key, fields[key], value) for key, value in defaults if key not in nested]
+    yield SectionOfSettings(name, " ".join((defaults.__doc__ or "").split()), settings)
     for key, section in nested.items():
-        yield from sections(section, key)
+        yield from sections(section, prefix + key)
 
 
 def help_text() -> str:
@@ -78,13 +78,7 @@ def markdown() -> str:
     return "\n".join(lines)
 
 
-def _section_class(field: FieldInfo) -> type[BaseModel] | None:
-    kind = field.annotation
-    return kind if isinstance(kind, type) and issubclass(kind, BaseModel) else None
-
-
-def _setting(key: str, field: FieldInfo) -> Setting:
-    default = field.get_default(call_default_factory=True)
+def _setting(key: str, field: FieldInfo, default: Any) -> Setting:
     meaning = " ".join((field.description or "").split())
     if len(choices := _choices(field.annotation)) > 1:
         meaning += f" One of: {', '.join(choices)}."

@@ -5,11 +5,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from replay.io import MAX_RECORD_BYTES
 from replay.samplers.config import SamplerConfig
 from replay.settings import Section
-from trainers.config.loss import LossConfig
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
+LossPart = str | dict[str, Any]
 
 
 class LoraConfig(Section):
@@ -60,6 +61,8 @@ class DataConfig(Section):
     """The kind of logprob in the recorded rollouts, where they do not settle it themselves."""
     sampled_with: dict[str, Any] | None = None
     """Sampling settings of recorded rollouts that lack their request, such as {temperature: 0.7}."""
+    max_record_bytes: int = Field(default=MAX_RECORD_BYTES, ge=1)
+    """A record of the recorded rollouts that is larger than this, once decompressed, is refused."""
     prompts: str | None = None
     """A data set: a hub name, a saved folder, or a JSON, JSONL, CSV, TSV or Parquet file."""
     subset: str | None = None
@@ -111,7 +114,7 @@ class RewardConfig(Section):
     """What a completion is worth."""
 
     functions: list[str] | None = Field(default=None, min_length=1)
-    """`module:function` each, as TRL calls them. Unset: recorded rewards, or else `trainers.maths:correct`."""
+    """`module:function` each, as TRL calls them. Unset: recorded rewards, or else `trainers.tasks.maths:correct`."""
     weights: list[float] | None = None
     """One for each function. Unset: a plain sum."""
     timeout: float | None = Field(default=600.0, gt=0)
@@ -137,6 +140,41 @@ class ReplayConfig(Section):
     """Where sampling was truncated and no support recorded, rebuild it from the trainer's logits."""
     layout: Literal["auto", "padded", "packed", "shared"] = "auto"
     """How a micro-batch is laid out for the model."""
+
+
+class LossConfig(Section):
+    """The policy loss: a preset of `replay.losses.Recipe`. A key left unset keeps the preset's value."""
+
+    preset: str = "ppo"
+    """A name from `replay.losses.PRESETS`, such as grpo, dapo, gspo, cispo, tis, icepop or score_centering."""
+    objective: LossPart | None = None
+    """A name, `module:function`, or settings, as in {clip_high: 0.28} or {name: reinforce}."""
+    weight: LossPart | None = None
+    """The importance weight, as in {name: truncate, high: 2}. `none` removes the preset's."""
+    reject: list[LossPart] | None = None
+    """Rejection rules, as in [{name: veto, low: 1e-4}, {name: stale, max_age: 4}]."""
+    shrink_denominator: bool | None = None
+    """Take rejected tokens out of the denominators."""
+    centering: bool | None = None
+    """Score centering. The sampler must record the logprobs of each support's members."""
+    aggregation: str | None = None
+    """How token losses are averaged, such as token-mean or seq-mean-token-mean."""
+    max_length: int | None = None
+    """What seq-mean-token-sum-norm divides by. Unset: rollout.max_new_tokens."""
+    advantages: str | None = None
+    """How a reward is compared with its group, such as grpo, dr_grpo or rloo."""
+    anchor: Literal["auto", "old"] = "auto"
+    """old takes the ratio against the trainer before the step. auto does so only when a weight needs it."""
+    kl: dict[str, Any] | None = None
+    """A penalty for leaving the reference model, as in {coef: 0.01, estimator: k3}."""
+    reference: str | None = None
+    """A hub name or folder of the reference model. Unset: model.name."""
+    ratio_penalty: float | None = None
+    """Coefficient of the squared log ratio."""
+    entropy_bonus: float | None = None
+    """Coefficient of the entropy."""
+    load_balancing: float = Field(default=0.0, ge=0)
+    """Coefficient of the routers' load-balancing loss, a mean over sequences."""
 
 
 class BatchConfig(Section):

@@ -6,17 +6,19 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import replay
-from replay.errors import ReplayError, warn_once
+from replay.errors import ReplayError
 from replay.metrics import Metrics
 from replay.rollouts import Experience, Sampling
 from replay.rollouts.experience import with_labels
 from replay.samplers import Request, Sampler, derive_seed
 from replay.values import located
-from trainers.config.functions import UserFunction
 from trainers.config.schema import Config
-from trainers.data.base import Episode, Messages
-from trainers.data.chat import Renderer, as_text
+from trainers.data.chat import Messages, Renderer, as_text
+from trainers.data.functions import UserFunction
 from trainers.data.prompts import Prompt
+from trainers.data.rewards import Episode
+
+_DROPPED = "Such episodes are dropped; rollout/environment_failures counts them."
 
 
 @dataclass
@@ -45,7 +47,6 @@ class Player:
         self._tokenizer = tokenizer
         self._renderer = Renderer(tokenizer, config.data.template_options)
         self._stop_tokens = stop_tokens
-        self._warned = False
         name, timeout = config.rollout.environment, config.rollout.environment_timeout
         self._environment = UserFunction(name, "rollout.environment", timeout) if name else None
         if self._environment is not None:
@@ -97,11 +98,11 @@ class Player:
         for dialogue, answer in zip(dialogues, environment.call_each(calls), strict=True):
             if isinstance(answer, Exception):
                 dialogue.lost = True
-                self._warn(f"{environment.reference} raised {answer!r}")
+                environment.warn(f"raised {answer!r}", _DROPPED)
             elif answer is not None:
                 messages = _as_messages(answer, environment)
                 tokens = dialogue.turns[-1].tokens.tolist() + self._bridge(dialogue, messages)
-                if len(tokens) < (getattr(self._sampler, "context_length", None) or math.inf):
+                if len(tokens) < (self._sampler.context_length or math.inf):
                     dialogue.tokens, dialogue.messages = tokens, dialogue.messages + messages
                     answered.append(dialogue)
                 else:
@@ -115,11 +116,6 @@ class Player:
         last = int(dialogue.turns[-1].tokens[-1])
         with located(f"The environment's answer to {dialogue.prompt.origin}"):
             return self._renderer.after_reply(dialogue.history[:-1], messages, last, self._stop_tokens)
-
-    def _warn(self, what: str) -> None:
-        if not self._warned:
-            self._warned = True
-            warn_once(f"{what}. Such episodes are dropped; rollout/environment_failures counts them.")
 
 
 def _as_messages(answer: Any, environment: UserFunction) -> Messages:

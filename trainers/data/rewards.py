@@ -2,24 +2,34 @@
 
 import math
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
-from replay.errors import ReplayError, warn_once
+from replay.errors import ReplayError
 from replay.metrics import Metrics
 from replay.rollouts import Experience
 from replay.rollouts.experience import with_labels
 from replay.values import brief
-from trainers.config.functions import UserFunction
 from trainers.config.schema import Config
-from trainers.data.base import Episode
-from trainers.data.chat import tagged_reply
+from trainers.data.chat import Messages, tagged_reply
+from trainers.data.functions import UserFunction
 
 MATHS = "trainers.tasks.maths:correct"
 _LARGEST_FLOAT32 = 3e38
 _DROPPED = "Such samples are dropped; reward/dropped_samples counts them."
 _RERUN = "Such batches are rewarded again sample by sample; reward/failed_batches counts them."
 _KEYWORDS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra", "tagged_replies")
+
+
+@dataclass(frozen=True)
+class Episode:
+    """An experience with the text that a reward reads: plain strings, or chat messages."""
+
+    experience: Experience
+    prompt: str | Messages
+    completion: str | Messages
+    columns: dict[str, Any]
 
 
 class Rewards:
@@ -35,7 +45,6 @@ class Rewards:
         self._tokenizer = tokenizer
         self._weights = config.reward.weights or [1.0] * len(self._functions)
         self._steps = config.steps
-        self._warned: set[tuple[str, str]] = set()
         for function in self._functions:
             function.check_keywords({*_KEYWORDS, *columns})
 
@@ -62,17 +71,14 @@ class Rewards:
         logged: list[Metrics] = []
         [result] = function.call_each([self._keywords(function, episodes, step, logged)])
         if not isinstance(result, Exception):
-            return self._numbers(function, result, len(episodes)), sum(logged, Metrics())
+            return _numbers(function, result, len(episodes)), sum(logged, Metrics())
         # One bad sample must not cost the others their reward.
         logged = [Metrics.sum("reward/failed_batches", 1)]
-        results = (
-            [result]
-            if len(episodes) == 1
-            else function.call_each([self._keywords(function, [episode], step, logged) for episode in episodes])
-        )
+        calls = [self._keywords(function, [episode], step, logged) for episode in episodes]
+        results = function.call_each(calls) if len(calls) > 1 else [result]
         if not any(isinstance(each, Exception) for each in results):
-            self._warn(function, f"raised {result!r} on a batch but on none of its samples", _RERUN)
-        return [self._numbers(function, each, 1)[0] for each in results], sum(logged, Metrics())
+            function.warn(f"raised {result!r} on a batch but on none of its samples", _RERUN)
+        return [_numbers(function, each, 1)[0] for each in results], sum(logged, Metrics())
 
     def _keywords(
         self, function: UserFunction, episodes: Sequence[Episode], step: int, logged: list[Metrics]
@@ -82,14 +88,10 @@ class Rewards:
                 episode.experience.info[column] = value
 
         names = dict.fromkeys(name for episode in episodes for name in episode.columns)
-        wants_tags = self._tokenizer is not None and function.asks_for("tagged_replies")
-        return {
-            **(
-                {"tagged_replies": [tagged_reply(self._tokenizer, e.experience) for e in episodes]}
-                if wants_tags
-                else {}
-            ),
-            **{name: [episode.columns.get(name) for episode in episodes] for name in names},
+        keywords: dict[str, Any] = {name: [episode.columns.get(name) for episode in episodes] for name in names}
+        if self._tokenizer is not None and "tagged_replies" in function.parameters:
+            keywords.setdefault("tagged_replies", [tagged_reply(self._tokenizer, e.experience) for e in episodes])
+        return keywords | {
             "prompts": [episode.prompt for episode in episodes],
             "completions": [episode.completion for episode in episodes],
             "completion_ids": [e.experience.tokens[e.experience.prompt_length :].tolist() for e in episodes],
@@ -98,24 +100,21 @@ class Rewards:
             "log_extra": log_extra,
         }
 
-    def _numbers(self, function: UserFunction, result: Any, count: int) -> list[float | None]:
-        if isinstance(result, Exception):
-            self._warn(function, f"raised {result!r}")
-            return [math.nan] * count
-        try:
-            values = [None if value is None else _as_float(value) for value in result]
-        except (TypeError, ValueError):
-            raise ReplayError(f"{function.reference} must return a list of numbers, not {brief(result)}.") from None
-        if len(values) != count:
-            raise ReplayError(f"{function.reference} returned {len(values)} rewards for {count} completions.")
-        if any(value is not None and not math.isfinite(value) for value in values):
-            self._warn(function, "returned a value that is not finite in float32")
-        return values
 
-    def _warn(self, function: UserFunction, what: str, consequence: str = _DROPPED) -> None:
-        if (function.reference, consequence) not in self._warned:
-            self._warned.add((function.reference, consequence))
-            warn_once(f"{function.reference} {what}. {consequence}")
+def _numbers(function: UserFunction, result: Any, count: int) -> list[float | None]:
+    """A call's outcome as `count` rewards, with NaN for a sample to drop."""
+    if isinstance(result, Exception):
+        function.warn(f"raised {result!r}", _DROPPED)
+        return [math.nan] * count
+    try:
+        values = [None if value is None else _as_float(value) for value in result]
+    except (TypeError, ValueError):
+        raise ReplayError(f"{function.reference} must return a list of numbers, not {brief(result)}.") from None
+    if len(values) != count:
+        raise ReplayError(f"{function.reference} returned {len(values)} rewards for {count} completions.")
+    if any(value is not None and not math.isfinite(value) for value in values):
+        function.warn("returned a value that is not finite in float32", _DROPPED)
+    return values
 
 
 def _as_float(value: Any) -> float:

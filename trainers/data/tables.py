@@ -1,6 +1,7 @@
 """Reads a data set's rows. A text file's values stay as they were typed, where Arrow or pandas would retype them."""
 
 import csv
+import io
 import json
 import re
 import sys
@@ -13,7 +14,8 @@ from replay.values import located
 
 Row = dict[str, Any]
 
-_KINDS = {".json": "json", ".jsonl": "json", ".ndjson": "json", ".csv": "csv", ".tsv": "csv", ".parquet": "parquet"}
+_JSON, _CSV = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv", ".txt")
+_SUFFIXES = (*_JSON, *_CSV, ".parquet")
 _SEPARATORS = ",;\t|"
 _JSON_SPACE = re.compile(r"\s*")
 
@@ -29,10 +31,10 @@ class Table(NamedTuple):
 def check_prompt_file(name: str) -> None:
     """Refuse a missing, empty or unknown file. Whatever may be a folder or a hub name passes."""
     path = Path(name)
-    if (_kind(path) or path.is_absolute()) and not path.exists():
+    if (_suffix(path) or path.is_absolute()) and not path.exists():
         raise ReplayError(f"There is no file {name}. Check data.prompts and evaluation.prompts.")
-    if path.is_file() and not _kind(path):
-        raise ReplayError(f"Cannot tell the format of {name}. A file of prompts ends in one of {', '.join(_KINDS)}.")
+    if path.is_file() and not _suffix(path):
+        raise ReplayError(f"Cannot tell the format of {name}. A file of prompts ends in one of {', '.join(_SUFFIXES)}.")
     if path.is_file() and not path.stat().st_size:
         raise ReplayError(f"{name} has no rows.")
 
@@ -41,11 +43,10 @@ def read_table(name: str, subset: str | None, split: str, prompt_column: str) ->
     check_prompt_file(name)
     with located(f"Cannot open the prompts {name}"):
         try:
-            files = _text_files(Path(name), subset, split)
-            if not files:
-                dataset = _open_dataset(name, subset, split)
-                return Table(dataset.column_names, dataset, is_arrow=True)
-            rows = [row for file in files for row in _read(file, prompt_column)]
+            source = _open(name, subset, split)
+            if not isinstance(source, list):
+                return Table(source.column_names, source, is_arrow=True)
+            rows = [row for file in source for row in _read(file, prompt_column)]
         except ReplayError:
             raise
         except UnicodeError:
@@ -55,32 +56,25 @@ def read_table(name: str, subset: str | None, split: str, prompt_column: str) ->
     return Table(list(dict.fromkeys(key for row in rows for key in row)), rows, is_arrow=False)
 
 
-def _kind(path: Path) -> str | None:
-    return next((_KINDS[suffix] for suffix in map(str.lower, path.suffixes[-2:]) if suffix in _KINDS), None)
+def _suffix(path: Path) -> str | None:
+    """The suffix that tells the format, which a compression's may follow."""
+    return next((suffix for suffix in map(str.lower, path.suffixes[-2:]) if suffix in _SUFFIXES), None)
 
 
-def _is_saved_dataset(path: Path) -> bool:
-    return (path / "dataset_dict.json").exists() or (path / "state.json").exists()
-
-
-def _text_files(path: Path, subset: str | None, split: str) -> list[Path]:
-    """The file itself, or a folder's files for this split. Empty for whatever `datasets` has to read."""
-    files = [path] if path.is_file() else []
-    if path.is_dir() and not _is_saved_dataset(path):
-        import datasets
-
-        files = list(map(Path, datasets.load_dataset_builder(str(path), subset).config.data_files.get(split, ())))
-    return files if all(_kind(file) in ("csv", "json") for file in files) else []
-
-
-def _open_dataset(name: str, subset: str | None, split: str) -> Any:
+def _open(name: str, subset: str | None, split: str) -> Any:
+    """The list of this split's CSV or JSON files, or else a `datasets.Dataset`."""
+    path = Path(name)
+    if path.is_file() and _suffix(path) != ".parquet":
+        return [path]
     import datasets
 
-    if Path(name).is_file():
+    if path.is_file():
         return datasets.Dataset.from_parquet(name)
-    if _is_saved_dataset(Path(name)):
+    if (path / "dataset_dict.json").exists() or (path / "state.json").exists():
         saved = datasets.load_from_disk(name)
         return saved[split] if isinstance(saved, datasets.DatasetDict) else saved
+    if path.is_dir() and (builder := datasets.load_dataset_builder(name, subset)).name in ("csv", "json"):
+        return list(map(Path, builder.config.data_files[split]))
     return datasets.load_dataset(name, subset, split=split)
 
 
@@ -88,11 +82,10 @@ def _read(path: Path, prompt_column: str) -> Iterator[Row]:
     import fsspec
 
     compression = fsspec.utils.infer_compression(path.name.lower())
-    with fsspec.filesystem("file").open(str(path), "rt", compression=compression, encoding="utf-8-sig") as file:
-        if _kind(path) == "csv":
-            yield from _csv_rows(list(file), prompt_column)
-        else:
-            yield from _json_rows(file.read(), prompt_column)
+    with fsspec.filesystem("file").open(str(path), "rb", compression=compression) as file:
+        data = file.read()
+    text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data))  # UTF-8, UTF-16 or UTF-32
+    return _csv_rows(list(text), prompt_column) if _suffix(path) in _CSV else _json_rows(text.read(), prompt_column)
 
 
 def _csv_rows(lines: list[str], prompt_column: str) -> Iterator[Row]:

@@ -1,12 +1,13 @@
 """A run's output folder: its lock, its config file, and the check that a resumed run is the same run."""
 
 import itertools
+import re
 import shutil
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from operator import attrgetter
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -17,17 +18,14 @@ from replay.errors import ReplayError
 from replay.io import write_atomically
 from replay.rollouts import Experience
 from trainers.checkpoint import saved_checkpoints
-from trainers.config.load import dump_config, load_config
+from trainers.config.load import SETTINGS, dump_config, load_config
 from trainers.config.schema import Config
 
 _CONFIG_FILE = "config.yaml"
 # With one of these changed, the checkpoint's weights, optimiser state or data position would mean something else.
-_IDENTITY: dict[str, Any] = {
-    "seed": True,
-    "model": {"name", "revision", "freeze_router", "lora"},
-    "data": {"rollouts", "prompts", "subset", "split", "shuffle"},
-    "optimizer": {"name"},
-}
+_IDENTITY = re.compile(
+    r"seed|optimizer\.name|model\.(name|revision|freeze_router|lora\..*)|data\.(rollouts|prompts|subset|split|shuffle)"
+)
 
 
 def claim_folder(config: Config, held: ExitStack) -> Path:
@@ -96,16 +94,10 @@ def _check_resumes(config: Config, folder: Path) -> None:
             f"{folder} holds a run, but not the {_CONFIG_FILE} that tells which. Write it again by adding "
             f"`--print-config > {file}` to that run's command, or choose another output_dir."
         )
-    before, now = (_flat(each.model_dump(include=_IDENTITY)) for each in (load_config(file), config))
-    if changed := [f"{key} was {before[key]!r} and is {now[key]!r}" for key in now if now[key] != before[key]]:
+    before = load_config(file)
+    values = {key: (attrgetter(key)(before), attrgetter(key)(config)) for key in filter(_IDENTITY.fullmatch, SETTINGS)}
+    if changed := [f"{key} was {old!r} and is {new!r}" for key, (old, new) in values.items() if old != new]:
         raise ReplayError(
             f"{folder} holds a different run: {'; '.join(changed)}. Resume it with "
             f"--config {file} resume=true, or choose another output_dir."
         )
-
-
-def _flat(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in settings.items():
-        flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
-    return flat
