@@ -13,11 +13,7 @@ from replay import distributed
 from replay.errors import ReplayError, warn_once
 from replay.metrics import Metrics, Reduced
 from replay.rollouts import Batch
-<<<<<<< HEAD
-from replay.samplers import derive_seed
-=======
 from replay.samplers import RunAhead, derive_seed
->>>>>>> adfa654 (Merge the trainer's fragments, and let RunAhead alone schedule pushes)
 from replay.scoring import Scores
 from trainers import quickstart
 from trainers.check import AgreementCheck, compare_replays
@@ -100,10 +96,6 @@ class _Run:
             )
         self.agreement = AgreementCheck(config, self.policy, folder)
         self.tracker = Tracker(config, accelerator, folder, start, self.policy.tokenizer)
-<<<<<<< HEAD
-        self.learner = Learner(config, self.objective, self.policy, self._observe, self.stop)
-=======
->>>>>>> adfa654 (Merge the trainer's fragments, and let RunAhead alone schedule pushes)
         self.progress = replace(start, wandb_id=self.tracker.wandb_id, data=data)
         # An empty first step stops the run at once, since that is a mistake in the set-up.
         self.empty_steps, self.skipped_steps, self.has_updated = _MOST_WASTED_STEPS - 1, 0, False
@@ -138,12 +130,8 @@ class _Run:
             self._stop_if_starved(is_empty=not updates)
             self._keep_rollouts(groups, step)
 
-<<<<<<< HEAD
-        metrics += planned + self.learner.learn(updates, step) + self.agreement.review()
-=======
         metrics += planned + self.policy.learn(updates, self.rule, step, self._observe, self.stop.check)
-        self.agreement.review()
->>>>>>> adfa654 (Merge the trainer's fragments, and let RunAhead alone schedule pushes)
+        metrics += self.agreement.review()
         metrics += Metrics.max("time/step", time.perf_counter() - began)
         position = self.progress.position + self.config.rollout.groups
         self.progress = replace(self.progress, step=step + 1, position=position)
@@ -164,13 +152,6 @@ class _Run:
     def _observe(self, batch: Batch, scores: Scores) -> None:
         self.tracker.observe(batch, scores)
         self.agreement.observe(batch, scores)
-<<<<<<< HEAD
-
-    def _check(self, version: int) -> None:
-        if (check := self.config.check).samples:
-            self.agreement.run(self.source.probe(version, check.samples, check.max_new_tokens), version)
-=======
->>>>>>> adfa654 (Merge the trainer's fragments, and let RunAhead alone schedule pushes)
 
     def _evaluate(self, step: int) -> Metrics:
         """Held-out reward of the policy that has taken `step` steps, if it is due."""

@@ -11,9 +11,9 @@ from torch.overrides import TorchFunctionMode
 
 from replay.errors import ReplayError
 from replay.logprobs import Logprobs, linear_logprobs, token_logprobs
-from replay.logprobs.tensors import without_autocast
 from replay.models.internals import is_sharded_by_fsdp, never_compiled
 from replay.models.wrappers import has_adapters, unwrap
+from replay.precision import without_autocast
 
 _ELEMENT_WISE: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("mul", "rmul", "imul"), torch.mul),

@@ -1,1 +1,0 @@
-from replay.precision import without_autocast as without_autocast
