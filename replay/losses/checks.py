@@ -1,39 +1,57 @@
 """Checks of settings and shapes. None reads a tensor's values, so none waits for a device."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from difflib import get_close_matches
-from typing import Annotated, Literal, get_args, get_origin
+from inspect import get_annotations
+from typing import Annotated, Any, ClassVar, Literal, get_args, get_origin
 
 from torch import Tensor
 
 from replay.errors import ReplayError
 
-NonNegative = Annotated[float, "0 or more", lambda value: value >= 0]
-Positive = Annotated[float, "above 0", lambda value: value > 0]
-AboveOne = Annotated[float, "above 1", lambda value: value > 1]
+NonNegative = Annotated[float, "a number, 0 or more", lambda value: _is_number(value) and value >= 0]
+Positive = Annotated[float, "a number, above 0", lambda value: _is_number(value) and value > 0]
+AboveOne = Annotated[float, "a number, above 1", lambda value: _is_number(value) and value > 1]
+# A field's name, whether it may be None, and its choices or else the words and the test for what it takes.
+_Rule = tuple[str, bool, tuple[str, ...] | str, Any]
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, (int, float)) and not isinstance(value, bool)
+
+
+def _rule(name: str, kind: Any) -> _Rule | None:
+    if is_optional := type(None) in get_args(kind):
+        kind = get_args(kind)[0]
+    if get_origin(kind) is Literal:
+        return name, is_optional, get_args(kind), None
+    if kind is bool:
+        return name, is_optional, "true or false", lambda value: isinstance(value, bool)
+    return (name, is_optional, *get_args(kind)[1:]) if kind in (NonNegative, Positive, AboveOne) else None
 
 
 @dataclass(frozen=True)
 class Checked:
     """Settings that check their fields by annotation: a `Literal`, `bool` or one of the numbers above, or `| None`."""
 
+    _rules: ClassVar[tuple[_Rule, ...]] = ()
+
+    def __init_subclass__(cls) -> None:
+        # Read here, because torch.compile cannot trace annotations and a recipe may be built in compiled code.
+        rules = (_rule(name, kind) for name, kind in get_annotations(cls).items())
+        cls._rules += tuple(rule for rule in rules if rule)
+
     def __post_init__(self) -> None:
         owner = type(self).__name__
-        for field in fields(self):
-            kind, name, value = field.type, field.name, getattr(self, field.name)
-            if type(None) in get_args(kind):
-                if value is None:
-                    continue
-                kind = get_args(kind)[0]
-            if get_origin(kind) is Literal:
-                check_choice(f"{owner} {name}", value, get_args(kind))
-            elif kind is bool and not isinstance(value, bool):
-                raise ReplayError(f"{owner}: {name} must be true or false, but is {value!r}.")
-            elif kind in (NonNegative, Positive, AboveOne):
-                _, wanted, allows = get_args(kind)
-                if isinstance(value, bool) or not (isinstance(value, int | float) and allows(value)):
-                    raise ReplayError(f"{owner}: {name} must be a number, {wanted}, but is {value!r}.")
+        for name, is_optional, wanted, allows in self._rules:
+            value = getattr(self, name)
+            if value is None and is_optional:
+                continue
+            if isinstance(wanted, tuple):
+                check_choice(f"{owner} {name}", value, wanted)
+            elif not allows(value):
+                raise ReplayError(f"{owner}: {name} must be {wanted}, but is {value!r}.")
         low, high = getattr(self, "low", None), getattr(self, "high", None)
         if low is not None and high is not None and low > high:
             raise ReplayError(f"{owner}: low={low} is above high={high}. Swap them.")
