@@ -27,9 +27,8 @@ def test_reward_rises_and_is_evaluated_on_schedule(shop, tmp_path, capsys):
     assert all(row["mismatch/k3"] < 1e-9 and row["check/gap"] < 1e-5 for row in logged[1:]), "each step pushed"
     assert len({frozenset(key for key in row if not key.startswith("eval/")) for row in logged[1:]}) == 1
     assert all(describe(key) for key in logged[-1] if key != "step")
-    table = {
-        line.split()[0]: float(line.split()[1]) for line in capsys.readouterr().out.split("ratio\n")[1].splitlines()[:4]
-    }
+    lines = capsys.readouterr().out.split("k3 removed\n")[1].splitlines()[:4]
+    table = {line.split()[0]: float(line.split()[1]) for line in lines}
     assert abs(table["both"]) < 1e-4 and table["nothing"] > 0.1
 
 
