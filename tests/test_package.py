@@ -1,12 +1,16 @@
 """The package's shape: what it imports, and in which direction."""
 
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["metrics", "rollouts", "routing", "logprobs", "losses", "scoring", "diagnostics", "integrations", "cli"]
+LAYERS = [
+    *("errors", "io", "distributed", "values", "transfer", "settings", "sampling", "models", "precision", "metrics"),
+    *("rollouts", "routing", "logprobs", "losses", "scoring", "step", "samplers", "diagnostics", "integrations", "cli"),
+]
 
 
 def test_every_export_loads_with_only_torch_numpy_and_einops():
@@ -22,10 +26,28 @@ def test_every_export_loads_with_only_torch_numpy_and_einops():
     assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True).split() == ["replay"]
 
 
-def test_each_layer_imports_only_from_those_below_it():
-    for file in (ROOT / "replay").rglob("*.py"):
-        layer = file.relative_to(ROOT / "replay").parts[0]
-        above = LAYERS[LAYERS.index(layer) + 1 :] if layer in LAYERS else []
+def imports():
+    """Each file of the source, with the dotted names that it imports."""
+    for file in [*(ROOT / "replay").rglob("*.py"), *(ROOT / "trainers").rglob("*.py")]:
         for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.ImportFrom):
-                assert not node.module.startswith(("trainers", *(f"replay.{name}" for name in above))), file
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                home = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                yield from ((file.relative_to(ROOT), f"{home}{each.name}".split(".")) for each in node.names)
+
+
+def test_each_layer_imports_only_from_those_below_it():
+    for file, (package, *inside) in imports():
+        if file.parts[0] == "replay" and file != Path("replay/__init__.py"):
+            assert package != "trainers", file
+            if package == "replay":
+                assert LAYERS.index(inside[0]) <= LAYERS.index(file.parts[1].removesuffix(".py")), (file, inside)
+
+
+def test_private_names_are_imported_in_one_module():
+    importers = {str(file) for file, parts in imports() if any(re.match("_[^_]", part) for part in parts)}
+    assert importers == {"replay/models/internals.py"}
+
+
+def test_the_architecture_page_names_every_layer():
+    page = (ROOT / "docs/architecture.md").read_text()
+    assert [layer for layer in LAYERS if not re.search(rf"`{layer}(/|\.py)`", page)] == []
