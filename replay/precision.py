@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from replay.models.internals import CHECKPOINT_FUNCTIONS, TorchDispatchMode, cpu_has_bf16, own_parameters, tree_map_only
 
-_HALF_DTYPES = (torch.bfloat16, torch.float16)
+HALF_DTYPES = (torch.bfloat16, torch.float16)
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "linear", "matmul", "_grouped_mm")
 # With fewer rows than this, converting the weights costs more than the slow kernel does.
 _FEWEST_ROWS = 4
@@ -33,7 +33,7 @@ def compute_in(model: nn.Module, dtype: torch.dtype, spared: Collection[Tensor] 
     own parameters, so that activation checkpointing frees the copies and makes them again. Enable that first.
     """
     spared_ids = set(map(id, spared))
-    layers = list(_layers(model))
+    layers = list(layers_of(model))
     in_layers = {module for layer in layers for module in layer.modules()}
     scopes = {layer: list(layer.modules()) for layer in layers}
     scopes[model] = [module for module in model.modules() if module not in in_layers]
@@ -48,10 +48,10 @@ def compute_in(model: nn.Module, dtype: torch.dtype, spared: Collection[Tensor] 
             _Casts(slots, dtype).attach(scope)
 
 
-def _layers(module: nn.Module) -> Iterator[nn.Module]:
+def layers_of(module: nn.Module) -> Iterator[nn.Module]:
     for child in module.children():
         is_layer = isinstance(module, nn.ModuleList) and not isinstance(child, nn.ModuleList)
-        yield from [child] if is_layer else _layers(child)
+        yield from [child] if is_layer else layers_of(child)
 
 
 class _Casts:
@@ -140,7 +140,7 @@ def _product_by_expert(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
 
 
 def _worth_widening(name: str, args: Sequence[Any]) -> bool:
-    if args[0].dtype not in _HALF_DTYPES or args[0].device.type != "cpu":
+    if args[0].dtype not in HALF_DTYPES or args[0].device.type != "cpu":
         return False
     if name != "mm":
         return True

@@ -62,7 +62,7 @@ def _once_per_model(probe: Callable[[nn.Module], Facts]) -> Callable[[nn.Module]
         with lock_of(model):
             settings = _settings(model)
             if model not in known or known[model][0] != settings:
-                with _undisturbed(model):
+                with undisturbed(model):
                     known[model] = settings, probe(model)
             return known[model][1]
 
@@ -89,7 +89,7 @@ def _names_read_by(cls: type) -> set[object]:
 
 
 @contextmanager
-def _undisturbed(model: Any) -> Iterator[None]:
+def undisturbed(model: Any) -> Iterator[None]:
     """Run the model without dropout, gradient or compilation, and leave the caller's random state as it was."""
     modes = [(module, module.training) for module in model.modules()]
     device = input_device(model)
