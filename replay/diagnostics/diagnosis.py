@@ -8,8 +8,7 @@ from typing import Any, Literal
 from torch import Tensor
 
 from replay.diagnostics.remedies import Remedy, replay_table
-from replay.diagnostics.text import count, visible
-from replay.diagnostics.tokens import ScoredTokens, WorstToken
+from replay.diagnostics.text import ScoredTokens, WorstToken, count, visible
 
 Cause = Literal[
     "temperature",
@@ -107,7 +106,7 @@ class Diagnosis:
         return sum(int(sample.sampler_logprobs.isfinite().sum()) for sample in self.samples)
 
     def __str__(self) -> str:
-        """The verdict comes last, where a terminal leaves the reader."""
+        """The report. Its verdict comes last, so that it stays on the screen."""
         table = [replay_table(self.remedies)] if self.remedies else []
         notes = [_paragraph(f"Note: {note}") for note in self.notes]
         sections = (_overview(self), table, _routers(self), _worst_tokens(self), notes, _verdict(self))
@@ -179,5 +178,5 @@ def _verdict(diagnosis: Diagnosis) -> Iterator[str]:
 
 
 def _paragraph(text: str, indent: str = "") -> str:
-    """Flags and paths are never broken, so that they can be copied."""
+    """Wrap text without breaking flags and paths, so that they can be copied."""
     return textwrap.indent(textwrap.fill(visible(text), _WIDTH, break_long_words=False, break_on_hyphens=False), indent)

@@ -46,7 +46,7 @@ def sequence_sums(log_ratios: Tensor) -> list[float]:
 
 
 def measure_remedy(name: str, sequences: Sequence[list[float]]) -> Remedy:
-    """From each sequence's `sequence_sums`. All remedies get the same resamples, so their intervals move together."""
+    """Estimate from each sequence's `sequence_sums`. All remedies get the same resamples, so intervals compare."""
     tokens, *columns = np.array(sequences).T
     draws = np.random.default_rng(0).integers(len(tokens), size=(_RESAMPLES, len(tokens)))
 

@@ -108,7 +108,7 @@ def log_likelihood_ratio(missed: Tensor, rate: Tensor, against: Tensor) -> Tenso
 
 
 def compare_routes(experience: Experience, own: Tensor, disagreement: Tensor) -> RouteComparison:
-    """`own` [T, L, K] is from a pass without replay, and `disagreement` [T, L] from one with it.
+    """Compare the record with `own` [T, L, K], from a pass without replay, and `disagreement` [T, L], from one with.
 
     A miss must show in both, because each has false alarms that the other lacks. Left to itself, a router that flips
     once changes the layers above. Forced onto wrong routes, the model passes wrong states on.
@@ -131,7 +131,7 @@ def compare_routes(experience: Experience, own: Tensor, disagreement: Tensor) ->
 
 
 def find_wrong_routes(samples: Mapping[int, RouteComparison]) -> list[Span]:
-    """Search twice. The first sets suspect routes aside, so that the second measures the usual rate without them."""
+    """Find the spans of wrong routes. A first search sets suspects aside, to measure the usual rate without them."""
     if not samples:
         return []
     # A stale cache spoils prompts and a lagging capture completions; the cleaner of the two shows what is usual.
@@ -140,9 +140,8 @@ def find_wrong_routes(samples: Mapping[int, RouteComparison]) -> list[Span]:
     suspects = _search(samples, min(prompts, completions, key=lambda noise: float(noise.mean())), DECISIVE + 2)
     rest = [each.without([span for span in suspects if span.sample == key]) for key, each in samples.items()]
     noise = _noise([(each, slice(None)) for each in rest])
-    if sum(each.chance.sum() for each in rest) < (1 - _NEARLY_ALL) * sum(
-        each.chance.sum() for each in samples.values()
-    ):
+    left, given = (sum(each.chance.sum() for each in part) for part in (rest, samples.values()))
+    if left < (1 - _NEARLY_ALL) * given:
         noise.fill_(_MOST_NOISE)
     return _search(samples, noise, DECISIVE + math.log(sum(each.missed.numel() for each in samples.values())))
 
@@ -174,7 +173,7 @@ def _noise(parts: Sequence[tuple[RouteComparison, slice]]) -> Tensor:
 
 
 def _search(samples: Mapping[int, RouteComparison], noise: Tensor, threshold: float) -> list[Span]:
-    """Layers that are wrong throughout come first, since samples too short to prove it alone may do so together."""
+    """Find layers that are wrong throughout, which short samples can prove together, and then stretches of each."""
     missed, chance, token_pairs = (
         torch.cat([getattr(each, name) for each in samples.values()]) for name in ("missed", "chance", "token_pairs")
     )
@@ -205,19 +204,18 @@ class _Scan:
         self._weights = (_INDEPENDENT_REPEATS / repeats[kinds]).clamp(max=1)[:, None]
 
     def by_layer(self, most_noise: float = 1.0) -> Tensor:
-        """[T, L] for one layer being unrelated. An honest layer may be about twice as noisy as its neighbours."""
+        """[T, L] the evidence that one layer is unrelated. An honest one may be twice as noisy as its neighbours."""
         noise = (1 - (1 - self._noise) ** 2).clamp(max=most_noise)
         return self._weights * self._evidence(noise, _UNRELATED_FACTOR).clamp(max=_MOST_PER_TOKEN)
 
     def by_token(self, factor: float, layers: Tensor) -> Tensor:
-        """[T, 1] for all of `layers` missing `factor` times the usual rate."""
+        """[T, 1] the evidence that all of `layers` miss `factor` times the usual rate."""
         total = self._evidence(self._noise, factor)[:, layers].sum(dim=1, keepdim=True)
-        return self._weights * (total * min(1, _INDEPENDENT_LAYERS / max(int(layers.sum()), 1))).clamp(
-            max=_MOST_PER_TOKEN
-        )
+        independent = min(1, _INDEPENDENT_LAYERS / max(int(layers.sum()), 1))
+        return self._weights * (total * independent).clamp(max=_MOST_PER_TOKEN)
 
     def stretches(self, key: int, threshold: float) -> Iterator[Span]:
-        """Disjoint ones, the strongest first."""
+        """Find disjoint stretches of wrong routes, the strongest first."""
         together = [self.by_token(factor, self.has_routes) for factor in (*_STALE_FACTORS, _UNRELATED_FACTOR)]
         candidates = torch.cat([self.by_layer(), *together], dim=1)
         is_free = torch.ones(len(candidates), 1, dtype=torch.bool)
@@ -248,7 +246,7 @@ class _Scan:
         return Span(key, self._sample.origin, start, end, named, missed, usual, chance, is_local, from_first, is_proven)
 
     def _guilty_layers(self, start: int, end: int) -> Tensor:
-        """[L] those that look unrelated, or all unless the others look as usual."""
+        """[L] the layers that look unrelated, if the others look as usual, and otherwise all layers."""
         is_unrelated = self.by_layer()[start:end].sum(dim=0) > _MOST_PER_TOKEN
         others = self.by_token(_STALE_FACTORS[0], self.has_routes & ~is_unrelated)[start:end].sum()
         return is_unrelated if is_unrelated.any() and others < 0 else self.has_routes
@@ -257,7 +255,7 @@ class _Scan:
         return (noise * self._sample.chance).clamp(min=_FEWEST_MISSED / self._sample.top_k)
 
     def _evidence(self, noise: Tensor, factor: float) -> Tensor:
-        """[T, L]; 0 where chance is no worse than usual, as it is without a record."""
+        """[T, L] in nats, for `factor` times the usual rate, or chance if that is lower. 0 without a record."""
         sample, usual = self._sample, self._usual(noise)
         return sample.top_k * log_likelihood_ratio(sample.missed, sample.chance.clamp(usual, factor * usual), usual)
 

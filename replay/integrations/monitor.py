@@ -1,9 +1,8 @@
 """`Monitor`: one call that sends a step's metrics to wandb and to a folder that `replay report` reads."""
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import partial
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
@@ -13,9 +12,9 @@ import torch
 from torch import Tensor
 
 from replay.diagnostics.report.layout import LOG_RATIO_KEY, PROFILES, was_measured
-from replay.diagnostics.report.runs import TOKENS_FILE, append_metrics, prepare_folder
+from replay.diagnostics.report.runs import TOKENS_FILE, append_metrics
 from replay.diagnostics.report.snapshot import Snapshot, take_snapshot
-from replay.diagnostics.tokens import Decode, ScoredTokens, decoder_of, token_texts
+from replay.diagnostics.text import Decode, ScoredTokens, decoder_of, token_texts
 from replay.distributed import rank
 from replay.errors import ReplayError
 from replay.integrations.wandb.log import RunLog, Watch, histogram, views
@@ -24,66 +23,36 @@ from replay.rollouts import Batch, Experience
 from replay.scoring import Scores
 
 
-@dataclass(frozen=True)
 class _Observed:
-    """An experience without its routes and support, which are most of its memory."""
+    """What is kept of a scored sample until its step is logged. Only `tokens` waits for the device.
 
-    origin: str | None
-    reward: float | None
-    tokens: Tensor
-    prompt_length: int
-    logprobs: Tensor
-    has_route: Tensor | None
+    That leaves out its routes and support, which are most of its memory. `has_router` [L] marks the MoE layers.
+    """
 
-    @classmethod
-    def of(cls, experience: Experience) -> "_Observed":
-        routes = experience.routed_experts
-        return cls(
-            experience.origin,
-            experience.reward,
-            experience.tokens,
-            experience.prompt_length,
-            experience.logprobs.masked_fill(~experience.action_mask, torch.nan),
-            None if routes is None else (routes[..., 0] >= 0).any(dim=1),
+    def __init__(self, sample: Experience, logprobs: Tensor, differs: Tensor | None, has_router: Tensor | None) -> None:
+        self._origin, self._reward = sample.origin, sample.reward
+        self._ids, self._prompt_length = sample.tokens, sample.prompt_length
+        self._sampler = sample.logprobs.masked_fill(~sample.action_mask, torch.nan)
+        self._trainer = logprobs[: sample.completion_length]
+        self._routing: tuple[Tensor, ...] = ()
+        if (routes := sample.routed_experts) is not None and differs is not None and has_router is not None:
+            self._routing = differs[: len(routes)], (routes[..., 0] >= 0).any(dim=1, keepdim=True), has_router
+
+    def tokens(self, decode: Decode | None, number: int, replayed: bool) -> ScoredTokens:
+        """`number` names a sample that has no origin. `replayed` says whether its routes were forced."""
+        return ScoredTokens(
+            origin=self._origin or f"sample {number}",
+            reward=self._reward,
+            prompt_length=self._prompt_length,
+            texts=lambda start, end: token_texts(decode, self._ids[:end].tolist(), start, end),
+            sampler=self._sampler.double().numpy(),
+            trainer=self._trainer.cpu().double().numpy(),
+            disagreement=lambda: self._disagreement() if replayed and self._routing else None,
         )
 
-
-class _Observation:
-    """What is kept of a micro-batch until its step is logged. Only reading it waits for the device."""
-
-    def __init__(self, batch: Batch, scores: Scores) -> None:
-        if scores.logprobs.shape != batch.mask.shape:
-            raise ReplayError(
-                f"These scores are {list(scores.logprobs.shape)} but the batch is {list(batch.mask.shape)}. "
-                "Pass the micro-batch that was scored."
-            )
-        self._samples = [_Observed.of(experience) for experience in batch.experiences]
-        self._logprobs = scores.logprobs.detach()
-        self._routing: tuple[Tensor, Tensor] | None = None
-        if scores.routes is not None and scores.route_disagreement is not None and scores.routes.numel():
-            has_router = scores.routes[..., 0].amax(dim=(0, 1)) >= 0
-            self._routing = (scores.route_disagreement, has_router)
-
-    def sequences(self, decode: Decode | None, first: int, replayed: bool) -> Iterator[ScoredTokens]:
-        """Samples with no origin are numbered from `first`. `replayed` says whether their routes were forced."""
-        logprobs = self._logprobs.cpu().double().numpy()
-        for row, sample in enumerate(self._samples):
-            yield ScoredTokens(
-                origin=sample.origin or f"sample {first + row}",
-                reward=sample.reward,
-                prompt_length=sample.prompt_length,
-                texts=partial(_texts, decode, sample.tokens),
-                sampler=sample.logprobs.double().numpy(),
-                trainer=logprobs[row, : len(sample.logprobs)],
-                disagreement=partial(self._disagreement, row, sample.has_route if replayed else None),
-            )
-
-    def _disagreement(self, row: int, has_route: Tensor | None) -> np.ndarray | None:
-        if self._routing is None or has_route is None:
-            return None
-        differs, has_router = self._routing
-        table = differs[row, : len(has_route)].cpu().float()
-        return table.masked_fill(~(has_route[:, None] & has_router.cpu()), torch.nan).numpy()
+    def _disagreement(self) -> np.ndarray:
+        differs, has_route, has_router = (each.cpu() for each in self._routing)
+        return torch.where(has_route & has_router, differs, torch.nan).numpy()
 
 
 @dataclass
@@ -92,12 +61,7 @@ class _Step:
 
     number: int
     metrics: Reduced = field(default_factory=Reduced)
-    observations: list[_Observation] = field(default_factory=list)
-
-    def add(self, metrics: Reduced, observations: list[_Observation]) -> None:
-        self.metrics.update(metrics)
-        self.metrics.histograms.update(metrics.histograms)
-        self.observations = observations or self.observations
+    observations: list[_Observed] = field(default_factory=list)
 
 
 class Monitor:
@@ -123,21 +87,29 @@ class Monitor:
             raise ReplayError(f"tokenizer needs a decode(ids) method, which a {type(tokenizer).__name__} lacks.")
         self._decode = decoder_of(tokenizer)
         self._folder = None if output_dir is None else Path(output_dir)
-        self._folder_is_ready = False
         self._run = run
         self._run_log: RunLog | None = None
         self._views_every = views_every
         self._views_step: int | None = None
         self._watch = Watch()
-        self._observations: list[_Observation] = []
+        self._observations: list[_Observed] = []
         self._step: _Step | None = None
-        self._observed: _Step | None = None
-        self._unshown: _Step | None = None
+        self._observed: _Step | None = None  # the latest step with tokens
+        self._unshown: _Step | None = None  # the latest step with something for the views, until they are made
 
     def observe(self, batch: Batch, scores: Scores) -> None:
         """Add a micro-batch's tokens to the next `log`. Keeps no graph and never waits for the device."""
+        if scores.logprobs.shape != batch.mask.shape:
+            raise ReplayError(
+                f"These scores are {list(scores.logprobs.shape)} but the batch is {list(batch.mask.shape)}. "
+                "Pass the micro-batch that was scored."
+            )
         if rank() == 0:
-            self._observations.append(_Observation(batch, scores))
+            logprobs, routes, differs = scores.logprobs.detach(), scores.routes, scores.route_disagreement
+            has_router = routes[..., 0].amax(dim=(0, 1)) >= 0 if routes is not None and routes.numel() else None
+            for row, each in enumerate(batch.experiences):
+                own = None if differs is None else differs[row]
+                self._observations.append(_Observed(each, logprobs[row], own, has_router))
 
     def log(
         self, metrics: Mapping[str, float], step: int, *, batch: Batch | None = None, scores: Scores | None = None
@@ -156,8 +128,7 @@ class Monitor:
             raise ReplayError("Pass both batch and scores, or neither.")
         reduced = _reduced(metrics)
         if rank() == 0:
-            observations, self._observations = self._observations, []
-            self._write(int(step), reduced, observations)
+            self._write(int(step), reduced)
         return reduced
 
     def close(self) -> None:
@@ -174,10 +145,10 @@ class Monitor:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _write(self, number: int, metrics: Reduced, observations: list[_Observation]) -> None:
+    def _write(self, number: int, metrics: Reduced) -> None:
         if self._folder is not None:
-            self._append(self._folder, number, metrics)
-        step = self._merge(number, metrics, observations)
+            append_metrics(self._folder, number, metrics)
+        step = self._merge(number, metrics)
         # A stand-in for what was not measured would be plotted as a perfect score, and would end an alert.
         measured = {key: value for key, value in metrics.items() if was_measured(key, step.metrics)}
         alert = self._watch.check(measured, number)
@@ -189,30 +160,25 @@ class Monitor:
             if alert:
                 run_log.run.alert(title=alert.title, text=alert.text, level="WARN")
 
-    def _append(self, folder: Path, number: int, metrics: Reduced) -> None:
-        if not self._folder_is_ready:
-            prepare_folder(folder)
-            self._folder_is_ready = True
-        append_metrics(folder, number, metrics)
-
-    def _merge(self, number: int, metrics: Reduced, observations: list[_Observation]) -> _Step:
+    def _merge(self, number: int, metrics: Reduced) -> _Step:
         if self._step is None or self._step.number != number:
             self._step = _Step(number)
-        self._step.add(metrics, observations)
-        if observations:
-            self._observed = self._step
-        if observations or LOG_RATIO_KEY in metrics.histograms or any(profile.read(metrics) for profile in PROFILES):
-            self._unshown = self._step
-        return self._step
+        step = self._step
+        step.metrics.update(metrics)
+        step.metrics.histograms.update(metrics.histograms)
+        if self._observations:
+            step.observations, self._observations = self._observations, []
+            self._observed = self._unshown = step
+        elif LOG_RATIO_KEY in metrics.histograms or any(profile.read(metrics) for profile in PROFILES):
+            self._unshown = step
+        return step
 
     def _take_snapshot(self, step: _Step) -> Snapshot:
         """Save and return the tokens of the latest step that had any, since a caller need not observe every step."""
         self._unshown, self._views_step = None, step.number
         source = self._observed or step
         replayed = source.metrics.get("routing/replayed_share") != 0
-        sequences: list[ScoredTokens] = []
-        for observation in source.observations:
-            sequences += observation.sequences(self._decode, len(sequences), replayed)
+        sequences = [each.tokens(self._decode, number, replayed) for number, each in enumerate(source.observations)]
         snapshot = take_snapshot(source.number, sequences, source.metrics.histograms.get(LOG_RATIO_KEY))
         if self._folder is not None:
             snapshot.save(self._folder / TOKENS_FILE)
@@ -243,7 +209,3 @@ def _reduced(metrics: Mapping[str, float]) -> Reduced:
         except (TypeError, ValueError, RuntimeError) as error:
             raise ReplayError(f"Metric {key!r} must be one number, not a {type(value).__name__}.") from error
     return reduced
-
-
-def _texts(decode: Decode | None, tokens: Tensor, start: int, end: int) -> list[str]:
-    return token_texts(decode, tokens[:end].tolist(), start, end)

@@ -217,6 +217,15 @@ def test_the_file_is_strict_json_and_survives_a_killed_run(tmp_path):
     assert lines(tmp_path) == [{"step": 0, "a": 1}, {"step": 1, "a": None, "b": 2}]
 
 
+def test_half_a_line_from_a_failed_write_does_not_spoil_the_next(tmp_path):
+    monitor = Monitor(output_dir=tmp_path)
+    monitor.log({"a": 1}, 0)
+    with (tmp_path / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 1, "a"')
+    monitor.log({"a": 3}, 2)
+    assert lines(tmp_path) == [{"step": 0, "a": 1}, {"step": 2, "a": 3}]
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [

@@ -7,29 +7,25 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from replay.diagnostics.causes.hypothesis import AS_DECLARED, predict
-from replay.diagnostics.causes.judgement import assumptions, is_ambiguous, judge
-from replay.diagnostics.causes.passes import (
-    Progress,
-    Runner,
-    SamplePass,
-    can_widen,
-    disagreement_map,
-    is_half,
-    table_of,
-)
+from replay.diagnostics.causes import passes
+from replay.diagnostics.causes.hypothesis import Hypothesis, predict
+from replay.diagnostics.causes.judgement import Judgement, is_ambiguous
+from replay.diagnostics.causes.passes import Pass, Progress, Runner, Samples
 from replay.diagnostics.causes.repair import align, repair_routes
-from replay.diagnostics.causes.rounding import measure_rounding
-from replay.diagnostics.causes.table import KINDS, Table, columns_for
+from replay.diagnostics.causes.rounding import Rounding
+from replay.diagnostics.causes.search import KINDS_BY_PREFERENCE
+from replay.diagnostics.causes.table import assumed_sampling, columns_for
 from replay.diagnostics.diagnosis import Diagnosis, ScoredSample
 from replay.diagnostics.remedies import REPLAYS, Remedy, measure_remedy, sequence_sums
-from replay.diagnostics.tokens import Decode, decoder_of, token_texts, worst_tokens
+from replay.diagnostics.text import Decode, count, decoder_of, token_texts, worst_tokens
 from replay.errors import ReplayError
-from replay.models.wrappers import input_device, language_model
-from replay.rollouts import Batch, Experience, load
+from replay.models.wrappers import input_device, language_model, unwrap
+from replay.rollouts import Batch, Experience
 from replay.rollouts.advice import how_to_get
+from replay.rollouts.experience import with_labels
+from replay.rollouts.files.loading import Reader
 from replay.routing import find_routers
 from replay.scoring.validation import check_inputs
 from replay.values import brief, integer
@@ -69,23 +65,22 @@ def doctor(
     Raises:
         ReplayError: If the rollouts cannot have come from this model, or have no token to score.
     """
-    runner = Runner(model, progress or (lambda _: None))
-    with runner.session():
+    model = unwrap(model)
+    with passes.session(model):
         given = _as_sequence(rollouts, language_model(model).config)
         budget = _default_budget(model) if max_tokens is None else integer(max_tokens, "max_tokens", minimum=1)
-        chosen = select(given, budget)
-        if chosen:
+        if chosen := select(given, budget):
             check_inputs(model, chosen)
             chosen = chosen if routes else [replace(each, routed_experts=None) for each in chosen]
-            return _examine(runner, chosen, tokenizer, fp32, len(given))
-    if not runner.is_sharded:
+            return _examine(Runner(model, columns_for(chosen), progress), chosen, tokenizer, fp32, len(given))
+    if not passes.is_sharded(model):
         raise ReplayError(f"None of the {len(given)} samples has a completion token with a usable logprob.")
     return Diagnosis((), ("This rank has no tokens to examine.",), (), None, (), {}, 0.0, (), (), len(given))
 
 
 def _as_sequence(rollouts: Any, config: Any) -> Sequence[Experience]:
     if isinstance(rollouts, str | os.PathLike):
-        return load(rollouts, config=config)
+        return Reader(rollouts, config, uneven_routes=True).load()
     if isinstance(rollouts, Batch):
         return rollouts.experiences
     if isinstance(rollouts, Sequence):
@@ -94,41 +89,43 @@ def _as_sequence(rollouts: Any, config: Any) -> Sequence[Experience]:
 
 
 def _examine(runner: Runner, chosen: list[Experience], tokenizer: Any, fp32: bool, total: int) -> Diagnosis:
-    samples, sources, columns = dict(enumerate(chosen)), {}, columns_for(chosen)
-    for sample, experience in enumerate(chosen):
-        if experience.routed_experts is not None:
-            samples[sample], sources[sample] = align(experience, find_routers(runner.model))
+    samples, sources = dict(enumerate(chosen)), {}
+    for key, each in samples.items():
+        if each.routed_experts is not None:
+            samples[key], sources[key] = align(each, find_routers(runner.model))
+    own = runner.run("Scoring with the model's own routes", samples, routes=False)
+    recorded = own | runner.run("Scoring with the recorded routes", {key: samples[key] for key in sources})
+    repair = repair_routes(runner, sources, own, recorded)
+    judgement = Judgement(own, recorded, repair, Rounding(runner, own, repair.scored))
 
-    own = runner.run("Scoring with the model's own routes", samples, columns, routes=False)
-    routed = {sample: samples[sample] for sample in sources}
-    recorded = own | runner.run("Scoring with the recorded routes", routed, columns)
-    repair = repair_routes(runner, samples, sources, own, recorded, columns)
-    judgement = judge(samples, own, recorded, repair, measure_rounding(runner, repair.samples, own, columns))
+    notes = list(_assumptions(samples, judgement.kinds))
+    if not sources and own[0].routes is not None:
+        notes.append(f"No routes were replayed. {how_to_get('routes', samples[0].engine)}")
+    # The fitted kind of logprob stands in for a missing label, as training would be run.
+    labels = {key: judgement.kinds[key] for key, each in samples.items() if is_ambiguous(each)}
+    kinds = {*(labels or judgement.kinds).values()}
 
-    notes = list(assumptions(samples, judgement.kinds))
-    if not routed and (own[0].routes is not None):
-        notes.append(f"No routes were replayed. {how_to_get('routes', chosen[0].engine)}")
-    passes = {"own": own, "recorded": recorded}
-    if not is_half(runner.model):
-        passes["fp32"] = recorded
-    elif fp32 and can_widen(runner.model) and not (repair.orders or repair.shifts):
-        passes["fp32"] = runner.run("Scoring in fp32", samples, columns, fp32=True)
-    tables = {name: _labelled(table_of(each), samples, judgement.kinds) for name, each in passes.items()}
+    table = passes.table_of(recorded)
+    remedies = [
+        _remedy(name, recorded if routes else own, labels, support)
+        for name, (routes, support) in REPLAYS.items()
+        if (sources or not routes) and (table.truncated.any() or not support)
+    ]
+    if not passes.is_half(runner.model):
+        remedies.append(_remedy("fp32", recorded, labels))
+    elif fp32 and passes.can_widen(runner.model) and not (repair.orders or repair.shifts):
+        remedies.append(_remedy("fp32", runner.run("Scoring in fp32", samples, fp32=True), labels))
 
-    table = tables["recorded"]
-    trainer = predict(table, AS_DECLARED).split(torch.bincount(table.sample).tolist())
     decode = decoder_of(tokenizer)
-    shown = [_scored_sample(each, recorded[key], trainer[key], decode) for key, each in samples.items()]
-    maps = [each.route_disagreement for each in shown if each.route_disagreement is not None]
-    by_layer = torch.cat(maps).nanmean(dim=0) if maps else torch.zeros(0)
+    shown = [_scored_sample(each, labels.get(key), decode) for key, each in recorded.items()]
+    by_layer = passes.disagreement_of(recorded, samples).nanmean(dim=0)
     worst = worst_tokens([each.as_tokens() for each in shown], _WORST_TOKENS, _CONTEXT_TOKENS)
-    kinds = {judgement.kinds[key] for key, each in samples.items() if is_ambiguous(each)} or {*judgement.kinds.values()}
     return Diagnosis(
         findings=judgement.findings,
         undecided=judgement.undecided,
         notes=tuple(notes),
         logprob_kind=kinds.pop() if len(kinds) == 1 else None,
-        remedies=tuple(_remedies(tables, bool(routed))),
+        remedies=tuple(remedies),
         router_disagreement={layer: float(share) for layer, share in enumerate(by_layer) if share.isfinite()},
         single_member_share=float((table.in_support.sum(dim=1) == 1).float().mean()),
         worst_tokens=tuple(token for token in worst if token.sampler_logprob != token.trainer_logprob),
@@ -137,28 +134,16 @@ def _examine(runner: Runner, chosen: list[Experience], tokenizer: Any, fp32: boo
     )
 
 
-def _labelled(table: Table, samples: Mapping[int, Experience], kinds: Mapping[int, str | None]) -> Table:
-    """The table with the fitted kind of logprob in place of a missing label, as training would be run."""
-    found = [kinds[sample] if is_ambiguous(each) else None for sample, each in samples.items()]
-    indexes = torch.tensor([-1 if kind is None else KINDS.index(kind) for kind in found])[table.sample]
-    return replace(table, kind=torch.where(indexes < 0, table.kind, indexes))
+def _remedy(name: str, scored: Pass, labels: Mapping[int, str | None], support: bool = True) -> Remedy:
+    log_ratios = (
+        predict(each.table, Hypothesis(kind=labels.get(key)), restrict=support) - each.table.sampler_logprobs()
+        for key, each in scored.items()
+    )
+    return measure_remedy(name, [*map(sequence_sums, log_ratios)])
 
 
-def _remedies(tables: Mapping[str, Table], has_routes: bool) -> Iterator[Remedy]:
-    has_support = bool(tables["own"].truncated.any())
-    rows = {
-        name: (tables["recorded" if routes else "own"], support)
-        for name, (routes, support) in REPLAYS.items()
-        if (has_routes or not routes) and (has_support or not support)
-    }
-    for name, (table, support) in (rows | ({"fp32": (tables["fp32"], True)} if "fp32" in tables else {})).items():
-        log_ratios = predict(table, AS_DECLARED, restrict=support) - table.sampler_logprobs()
-        yield measure_remedy(name, [*map(sequence_sums, log_ratios.split(torch.bincount(table.sample).tolist()))])
-
-
-def _scored_sample(
-    experience: Experience, scored: SamplePass, trainer_logprobs: Tensor, decode: Decode | None
-) -> ScoredSample:
+def _scored_sample(scored: passes.SamplePass, kind: str | None, decode: Decode | None) -> ScoredSample:
+    experience, trainer = scored.experience, predict(scored.table, Hypothesis(kind=kind))
     ids, mask = tuple(experience.tokens.tolist()), experience.action_mask
     return ScoredSample(
         origin=str(experience.origin),
@@ -166,9 +151,37 @@ def _scored_sample(
         texts=tuple(token_texts(decode, ids, 0, len(ids))),
         prompt_length=experience.prompt_length,
         sampler_logprobs=experience.logprobs.float().masked_fill(~mask, torch.nan),
-        trainer_logprobs=torch.full(mask.shape, torch.nan).masked_scatter(mask, trainer_logprobs),
-        route_disagreement=None if experience.routed_experts is None else disagreement_map(experience, scored),
+        trainer_logprobs=torch.full(mask.shape, torch.nan).masked_scatter(mask, trainer),
+        route_disagreement=scored.disagreement,
     )
+
+
+def _assumptions(samples: Samples, kinds: Mapping[int, str | None]) -> Iterator[str]:
+    """Notes on what the data left unsaid. `kinds` holds the kind of logprob that each sample was found to have."""
+    if unknown := sum(each.sampling is None for each in samples.values()):
+        yield (
+            f"No sampling settings came with {count(unknown, 'sequence')}, so temperature 1 without truncation or "
+            "penalties was assumed. Training needs them: pass the request, or sampling=, to load or decode."
+        )
+    if greedy := sum(each.sampling is not None and each.sampling.greedy for each in samples.values()):
+        yield f"{count(greedy, 'greedy sequence')} had to be scored at temperature 1, and cannot be trained on."
+    for kind in KINDS_BY_PREFERENCE:
+        if found := sum(is_ambiguous(each) and kinds[sample] == kind for sample, each in samples.items()):
+            yield (
+                f"Nothing in {count(found, 'sequence')} states the kind of logprob. The values fit {kind} ones and "
+                f'are scored as such; pass logprob_kind="{kind}" to load or decode.'
+            )
+    rebuilt = [each for key, each in samples.items() if kinds[key] == "processed" and _lacks_support(each)]
+    if rebuilt:
+        yield (
+            f"The truncation of {count(len(rebuilt), 'sequence')} was not recorded, so it is rebuilt from the "
+            f"trainer's logits, as rebuild_support=True does. {how_to_get('support', rebuilt[0].engine)}"
+        )
+
+
+def _lacks_support(experience: Experience) -> bool:
+    support = experience.support
+    return assumed_sampling(experience).truncates and not (support and support.replayed and len(support.ids))
 
 
 def _default_budget(model: nn.Module) -> int:
@@ -181,42 +194,32 @@ def select(experiences: Sequence[Experience], budget: int) -> list[Experience]:
 
     A prompt counts once however many samples share it. Each sample that comes back has an `origin`.
     """
-    everything, is_complete = _fill(_usable(experiences, range(len(experiences))), budget)
-    if is_complete:
-        return [experience for _, experience in everything]
-    starts = list(range(0, len(experiences), _NEIGHBOURS))
-    random.Random(0).shuffle(starts)
-    order = (index for start in starts for index in range(start, min(start + _NEIGHBOURS, len(experiences))))
-    longest = max(_SHORTEST_CUT, budget // min(_FEWEST_SEQUENCES, len(experiences)))
-    chosen, _ = _fill(((index, _cut(each, longest)) for index, each in _usable(experiences, order)), budget)
-    return [experience for _, experience in sorted(chosen, key=lambda pair: pair[0])]
+    chosen, is_complete = _fill(experiences, range(len(experiences)), budget)
+    if not is_complete:
+        starts = list(range(0, len(experiences), _NEIGHBOURS))
+        random.Random(0).shuffle(starts)
+        order = (index for start in starts for index in range(start, min(start + _NEIGHBOURS, len(experiences))))
+        # Long completions are cut, since a few of them would use up the budget and give no interval.
+        longest = max(_SHORTEST_CUT, budget // min(_FEWEST_SEQUENCES, len(experiences)))
+        chosen, _ = _fill(experiences, order, budget, longest)
+    return [with_labels(each, origin=each.origin or f"sample {index}") for index, each in sorted(chosen.items())]
 
 
-def _usable(experiences: Sequence[Experience], order: Iterable[int]) -> Iterator[tuple[int, Experience]]:
-    for index in order:
-        experience = experiences[index]
-        if not isinstance(experience, Experience):
-            raise ReplayError(f"The doctor takes experiences or a path, not {brief(experience)}. Use replay.decode.")
-        if experience.action_mask.any():
-            yield index, experience if experience.origin else replace(experience, origin=f"sample {index}")
-
-
-def _fill(candidates: Iterable[tuple[int, Experience]], budget: int) -> tuple[list[tuple[int, Experience]], bool]:
-    """The candidates up to the budget, but at least one, and whether all of them fitted."""
-    chosen: list[tuple[int, Experience]] = []
+def _fill(given: Sequence[Experience], order: Iterable[int], budget: int, longest: int = 0) -> tuple[Samples, bool]:
+    """Take samples in `order` up to the budget, but at least one, and say whether all of them fitted."""
+    chosen: dict[int, Experience] = {}
     prompts: set[bytes] = set()
-    for index, experience in candidates:
-        prompt = experience.tokens[: experience.prompt_length].numpy().tobytes()
-        budget -= experience.completion_length if prompt in prompts else len(experience.tokens)
+    for index in order:
+        if not isinstance(each := given[index], Experience):
+            raise ReplayError(f"The doctor takes experiences or a path, not {brief(each)}. Use replay.decode.")
+        if not each.action_mask.any():
+            continue
+        if longest and not each.placeholders:
+            each = each.truncate(each.prompt_length + int(each.action_mask.int().argmax()) + longest)
+        prompt = each.tokens[: each.prompt_length].numpy().tobytes()
+        budget -= each.completion_length if prompt in prompts else len(each.tokens)
         if budget < 0:
-            return chosen or [(index, experience)], False
-        chosen.append((index, experience))
+            return chosen or {index: each}, False
+        chosen[index] = each
         prompts.add(prompt)
     return chosen, True
-
-
-def _cut(experience: Experience, tokens: int) -> Experience:
-    """Shorten a sample, since a few long ones would use up the budget and give no interval."""
-    if experience.placeholders:
-        return experience
-    return experience.truncate(experience.prompt_length + int(experience.action_mask.int().argmax()) + tokens)

@@ -6,16 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from replay.diagnostics.causes.table import KINDS, Table
+from replay.diagnostics.causes.table import FILTERS, KINDS, PENALTIES, Table
 from replay.diagnostics.routes import DECISIVE
 from replay.sampling import penalised
 
 # Beyond 1 - CERTAIN a probability no longer tells hypotheses apart, and reported values run out of digits.
 CERTAIN = 1e-3
 TEMPERATURES = ("temperature", "temperature_factor", "logprob_divisor")
-FILTERS = ("top_k", "top_p", "min_p")
-# Each with the value that turns it off.
-PENALTIES = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
 _COLDER = (0.85, 0.75, 0.65, 0.55, 0.45, 0.3, 0.15)
 _PLAUSIBLE_DEVIATIONS = 4.0
 
@@ -101,13 +98,13 @@ def _reaches(table: Table, hypothesis: Hypothesis, kind: str) -> Tensor:
 
 
 def _follows_sglang(table: Table, hypothesis: Hypothesis) -> Tensor:
-    if hypothesis.engine is None:
-        return table.from_sglang
-    return torch.full_like(table.from_sglang, hypothesis.engine == "sglang")
+    """[N, 1] whether the penalties and filters follow SGLang's conventions."""
+    declared = table.from_sglang[:, None]
+    return declared if hypothesis.engine is None else torch.full_like(declared, hypothesis.engine == "sglang")
 
 
 def _setting(table: Table, hypothesis: Hypothesis, name: str, applies: Tensor, neutral: float) -> Tensor | None:
-    """[N, 1] the value in force, or None if it is neutral on every row."""
+    """[N, 1] the hypothesis's value, or else the declared one where it `applies`. None if neutral on every row."""
     if (value := getattr(hypothesis, name)) is not None:
         return torch.full((len(table), 1), float(value))
     values = torch.where(applies, table.declared(name), neutral)
@@ -134,7 +131,7 @@ def _penalised_logits(table: Table, hypothesis: Hypothesis, applies: Tensor) -> 
     values: dict[str, Any] = {
         name.removesuffix("_penalty"): PENALTIES[name] if value is None else value for name, value in settings.items()
     }
-    sglang = _follows_sglang(table, hypothesis)[:, None]
+    sglang = _follows_sglang(table, hypothesis)
     return penalised(table.logits, table.generated, table.in_prompt, bias=bias, from_sglang=sglang, **values)
 
 
@@ -142,27 +139,22 @@ def _kept(table: Table, hypothesis: Hypothesis, logits: Tensor) -> Tensor:
     """[N, W] how many of each column's tokens the softmax runs over."""
     is_processed = _reaches(table, hypothesis, "processed")
     is_recorded = is_processed & table.has_support
-    top_k, top_p, min_p = (
-        _setting(table, hypothesis, name, is_processed & ~is_recorded, neutral)
-        for name, neutral in (("top_k", torch.inf), ("top_p", 1.0), ("min_p", 0.0))
-    )
+    filters = [_setting(table, hypothesis, name, is_processed & ~is_recorded, off) for name, off in FILTERS.items()]
     kept = table.counts
-    if any(setting is not None for setting in (top_k, top_p, min_p)):
-        sglang = _follows_sglang(table, hypothesis)[:, None]
+    if any(setting is not None for setting in filters):
+        sglang = _follows_sglang(table, hypothesis)
         if (logits.diff(dim=1) <= 0).all():
-            kept = _truncated(logits, kept, top_k, top_p, min_p, sglang)
+            kept = _truncated(logits, kept, filters, sglang)
         else:
             ranked, order = logits.sort(dim=1, descending=True)
-            kept = _truncated(ranked, kept.gather(1, order), top_k, top_p, min_p, sglang)
-            kept = torch.empty_like(kept).scatter_(1, order, kept)
+            kept = kept.scatter(1, order, _truncated(ranked, kept.gather(1, order), filters, sglang))
         kept = kept.scatter(1, table.sampled, 1.0)
     return torch.where(is_recorded[:, None], table.in_support, kept) if is_recorded.any() else kept
 
 
-def _truncated(
-    ranked: Tensor, counts: Tensor, top_k: Tensor | None, top_p: Tensor | None, min_p: Tensor | None, sglang: Tensor
-) -> Tensor:
-    """`replay.sampling.lowest_kept` for columns that stand for `counts` tokens, and can be kept in part."""
+def _truncated(ranked: Tensor, counts: Tensor, filters: list[Tensor | None], sglang: Tensor) -> Tensor:
+    """Apply the rules of `replay.sampling.lowest_kept` to columns of `counts` tokens, which can be kept in part."""
+    top_k, top_p, min_p = filters
     odds, kept = (ranked - ranked[:, :1]).clamp(min=-60).exp(), counts
     if min_p is not None:
         kept = kept * (odds >= min_p)
@@ -179,21 +171,6 @@ def _truncated(
     return kept
 
 
-@dataclass(frozen=True)
-class Narrowing:
-    """The tokens were drawn from something narrower than was declared.
-
-    Attributes:
-        setting: "top_k", "top_p" or "temperature_factor".
-        log_ratio: how much likelier, in nats, that makes the tokens.
-    """
-
-    setting: str
-    value: float
-    log_ratio: float
-    tokens: int
-
-
 def preference(table: Table, hypothesis: Hypothesis) -> float:
     """In nats, how much likelier the tokens are under `hypothesis` than under the requested settings."""
     return float((predict(table, hypothesis) - predict(table, _AS_REQUESTED)).sum())
@@ -208,9 +185,10 @@ def could_be_drawn_from(table: Table, hypothesis: Hypothesis) -> bool:
     return bool((logprobs.gather(1, table.sampled) - expected).sum().abs() <= _PLAUSIBLE_DEVIATIONS * variance.sqrt())
 
 
-def find_narrowing(table: Table) -> Narrowing | None:
+def find_narrowing(table: Table) -> tuple[str, float, float] | None:
     """Look for truncation or a lower temperature in tokens that were declared untruncated.
 
+    Returns the setting, its value, and how much likelier that makes the tokens, in nats.
     The tightest top-k or top-p that admits every drawn token is the maximum-likelihood one. Without truncation, its
     log-likelihood ratio is at most exponentially distributed, so it exceeds DECISIVE once in 160,000 files.
     """
@@ -224,5 +202,4 @@ def find_narrowing(table: Table) -> Narrowing | None:
     top_k = top_k if top_k <= (table.counts == 1).sum(dim=1).min() else round(1.1 * top_k)
     candidates = [("top_k", top_k), ("top_p", min(top_p, 1.0)), *(("temperature_factor", each) for each in _COLDER)]
     ratios = torch.tensor([preference(table, _AS_REQUESTED.changed(**{name: value})) for name, value in candidates])
-    name, value = candidates[int(ratios.argmax())]
-    return Narrowing(name, value, float(ratios.max()), len(table)) if ratios.max() >= DECISIVE else None
+    return (*candidates[int(ratios.argmax())], float(ratios.max())) if ratios.max() >= DECISIVE else None

@@ -1,22 +1,15 @@
 """Move misplaced routes back and drop wrong ones, so that they cannot pass for a fault in the logprobs."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import torch
 from einops import einsum
 from torch import Tensor
 
-from replay.diagnostics.causes.passes import Pass, Runner, disagreement_map
-from replay.diagnostics.routes import (
-    DECISIVE,
-    Span,
-    compare_routes,
-    find_wrong_routes,
-    log_likelihood_ratio,
-    misses,
-)
+from replay.diagnostics.causes.passes import Pass, Runner, disagreement_of
+from replay.diagnostics.routes import DECISIVE, Span, compare_routes, find_wrong_routes, log_likelihood_ratio, misses
 from replay.rollouts import Experience
 from replay.routing import Routers
 
@@ -28,7 +21,6 @@ _POSITIONS_FOR_LAYERS = 256
 _FITTING, _FITS_AT_MOST = 0.25, 0.5
 
 Routes = Mapping[int, Tensor]
-Samples = Mapping[int, Experience]
 
 
 @dataclass(frozen=True)
@@ -48,7 +40,7 @@ class Shift:
 
 @dataclass(frozen=True)
 class Repair:
-    """What was wrong with the routes, and the samples and their pass with all of it undone.
+    """What was wrong with the routes. `scored` is the pass with all of it undone.
 
     Attributes:
         orders: for a sample, the recorded layer that belongs at each of the model's layers.
@@ -59,7 +51,6 @@ class Repair:
     shifts: dict[int, Shift]
     spans: list[Span]
     rearranged: Pass
-    samples: dict[int, Experience]
     scored: Pass
 
 
@@ -78,40 +69,35 @@ def align(experience: Experience, routers: Routers) -> tuple[Experience, list[in
     return replace(experience, routed_experts=routers.align(routes, str(experience.origin))), sources
 
 
-def repair_routes(
-    runner: Runner, samples: Samples, sources: Mapping[int, list[int]], own: Pass, recorded: Pass, columns: int
-) -> Repair:
+def repair_routes(runner: Runner, sources: Mapping[int, list[int]], own: Pass, recorded: Pass) -> Repair:
     """Put layers and rows in their places, drop what is still wrong, and score the result.
 
     `sources` comes from `align`. `own` and `recorded` are the passes without and with the recorded routes.
     """
-    routes = {key: each.routed_experts for key, each in samples.items() if each.routed_experts is not None}
+    routes = {key: given for key, each in own.items() if (given := each.experience.routed_experts) is not None}
     chosen = {key: each.routes for key, each in own.items() if key in routes and each.routes is not None}
 
-    def edited(keys: Iterable[int]) -> dict[int, Experience]:
-        return {key: replace(samples[key], routed_experts=routes.get(key)) for key in sorted(set(keys))}
+    def rescored(title: str, keys: set[int]) -> Pass:
+        edited = {key: replace(own[key].experience, routed_experts=routes[key]) for key in sorted(keys)}
+        return runner.run(title, edited)
 
     orders = _find_layer_orders(routes, chosen)
     routes |= {sample: routes[sample][:, order] for sample, order in orders.items()}
     shifts = _find_shifts(routes, chosen)
     routes |= {sample: shift.undo(routes[sample]) for sample, shift in shifts.items()}
-    rearranged = recorded | runner.run("Scoring with the routes rearranged", edited([*orders, *shifts]), columns)
+    rearranged = recorded | rescored("Scoring with the routes rearranged", {*orders, *shifts})
 
-    spans = find_wrong_routes(
-        {
-            key: compare_routes(each, chosen[key], disagreement_map(each, rearranged[key]) == 1)
-            for key, each in edited(routes).items()
-        }
-    )
+    differs = {key: disagreement_of(rearranged, [key]) == 1 for key in routes}
+    spans = find_wrong_routes({k: compare_routes(rearranged[k].experience, chosen[k], differs[k]) for k in routes})
     proven = [span for span in spans if span.is_proven]
     for span in proven:
         routes[span.sample] = routes[span.sample].clone()
         # Where only some layers are wrong, few misses mark the edges, so those layers go altogether.
         routes[span.sample][(slice(None), span.layers) if span.layers else slice(span.start, span.end)] = -1
-    scored = rearranged | runner.run("Scoring without the wrong routes", edited(s.sample for s in proven), columns)
+    scored = rearranged | rescored("Scoring without the wrong routes", {span.sample for span in proven})
     orders = {key: [layers[at] for at in orders.get(key, range(len(layers)))] for key, layers in sources.items()}
     orders = {key: order for key, order in orders.items() if order != sorted(order)}
-    return Repair(orders, shifts, spans, rearranged, edited(samples), scored)
+    return Repair(orders, shifts, spans, rearranged, scored)
 
 
 def _find_layer_orders(recorded: Routes, own: Routes) -> dict[int, list[int]]:
@@ -120,20 +106,14 @@ def _find_layer_orders(recorded: Routes, own: Routes) -> dict[int, list[int]]:
     common = _best_order(torch.stack(list(counts.values())).sum(dim=0), DECISIVE) if counts else None
     orders = {}
     for sample, each in counts.items():
-        if (
-            order := common
-            if common and _order_evidence(each, common) > 0
-            else _best_order(each, DECISIVE + math.log(len(counts)))
-        ):
+        shares_it = common and _order_evidence(each, common) > 0
+        if order := common if shares_it else _best_order(each, DECISIVE + math.log(len(counts))):
             orders[sample] = order
     return orders
 
 
 def _find_shifts(recorded: Routes, own: Routes) -> dict[int, Shift]:
-    """Find the samples whose rows are shifted.
-
-    A shift counts if it removes half of the misses, and one sample or all together make that decisive.
-    """
+    """Find shifts that remove half of a sample's misses, and are decisive in one sample or in all together."""
     compared = {
         (sample, offset): _compare(routes, own[sample], offset)
         for sample, routes in _suspects(recorded, own).items()
@@ -161,11 +141,8 @@ def _find_shifts(recorded: Routes, own: Routes) -> dict[int, Shift]:
 
 
 def _suspects(recorded: Routes, own: Routes) -> Routes:
-    return {
-        sample: routes
-        for sample, routes in recorded.items()
-        if (misses(routes, own[sample]).nanmean(dim=0) > _SUSPECT_MISS).any()
-    }
+    """The samples with a layer that misses enough experts to be worth searching."""
+    return {key: each for key, each in recorded.items() if (misses(each, own[key]).nanmean(0) > _SUSPECT_MISS).any()}
 
 
 def _moved(routes: Tensor, offset: int) -> Tensor:
@@ -210,7 +187,7 @@ def _layer_misses(recorded: Tensor, own: Tensor) -> Tensor:
 
 
 def _share_of_chance(counts: Tensor) -> Tensor:
-    """1 for two layers that match no better than their favourite experts make them, and near 0 for a true pair."""
+    """Misses over those expected by chance: about 1 for two unrelated layers, and near 0 for a true pair."""
     return (counts[0] + 1) / (counts[1] + 1)
 
 

@@ -2,16 +2,14 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from replay.diagnostics.causes.hypothesis import Hypothesis, errors, errors_under, predict
-from replay.diagnostics.causes.passes import Pass, Runner, table_of
+from replay.diagnostics.causes.passes import Pass, Runner, disagreement_of, table_of
 from replay.diagnostics.causes.table import Table
-from replay.rollouts import Experience
 
 _PROBED_TOKENS = 512
 _FEWEST_PROBED_SAMPLES = 4
@@ -19,7 +17,6 @@ _SMALLEST_SCALE = 1e-4
 _SIGMA_PER_MEDIAN = 1.48
 # How many times the simulated rounding noise a healthy engine may show. Its kernels differ in more than rounding.
 TOLERANCE = 2.0
-_ROUTE_TOLERANCE = 3.0
 _ROUTE_SLACK = 0.01
 _DEVIATIONS = 3.0
 # An error counts for at most this many times the noise, so that a few flipped routes cannot pass for other weights.
@@ -27,94 +24,65 @@ _CAP = 20.0
 _HALF_NORMAL_SPREAD = 0.75
 
 
-@dataclass(frozen=True)
-class Rounding:
-    """The same tokens scored twice: `clean` stands in for the trainer and `noisy` for a healthy bf16 sampler.
+class Excess:
+    """Compares observed values with those that rounding gives, by the `ratio` of their means."""
 
-    Attributes:
-        route_disagreement: for each probed position, the share of its replayed layers whose choice the noise changed.
-        reports_bf16: the sampler also rounded the logprobs themselves.
+    def __init__(self, observed: Tensor, expected: Tensor, slack: float = 0.0) -> None:
+        self.count = len(observed) if len(expected) else 0
+        self.observed, self.expected = float(observed.mean()), float(expected.mean())
+        self.ratio = self.observed / (self.expected + slack) if self.count else 0.0
+        self._values = observed, expected + slack
+
+    def is_above(self, limit: float) -> bool:
+        """Whether the ratio exceeds `limit` by several standard errors of its logarithm."""
+        if not self.ratio > limit:
+            return False
+        variance = 0.0
+        for values in self._values:
+            variance += max(float(values.std(correction=0) / values.mean()), _HALF_NORMAL_SPREAD) ** 2 / len(values)
+        return math.log(self.ratio / limit) > _DEVIATIONS * math.sqrt(variance)
+
+
+class Rounding:
+    """Scores part of the samples once more with bf16's noise, which stands in for a healthy sampler.
+
+    That pass is forced onto the routes of `own`, the pass without replay, wherever `repaired` replayed a route.
     """
 
-    clean: Table
-    noisy: Table
-    route_disagreement: Tensor
-    reports_bf16: bool
+    def __init__(self, runner: Runner, own: Pass, repaired: Pass) -> None:
+        table = table_of(own)
+        count = min(len(own), max(_FEWEST_PROBED_SAMPLES, round(len(own) * _PROBED_TOKENS / len(table))))
+        probed = {key: repaired[key].experience for key in (index * len(own) // count for index in range(count))}
+        for key, each in probed.items():
+            if each.routed_experts is not None and (routes := own[key].routes) is not None:
+                probed[key] = replace(each, routed_experts=routes.masked_fill(each.routed_experts < 0, -1))
+        noisy = runner.run("Measuring rounding noise", probed, noisy=True)
+        self._clean, self._noisy = table.of(list(probed)), table_of(noisy)
+        self._route_shares = _shares(disagreement_of(noisy, probed))
+        self._reports_bf16 = bool((table.sampler_logprobs().bfloat16() == table.sampler_logprobs()).all())
+        self.untruncated_scale = self.scale(Hypothesis(kind="tempered"))
 
     def errors(self, hypothesis: Hypothesis) -> Tensor:
-        """The absolute gaps in log-odds, for the tokens that have one."""
+        """The absolute gaps in log-odds that the noise causes, for the tokens that have one."""
         for assumed in (hypothesis, Hypothesis(kind="raw")):  # truncation may leave every token certain
-            reported = predict(self.noisy, assumed)
-            gaps = errors(reported.bfloat16().float() if self.reports_bf16 else reported, predict(self.clean, assumed))
+            noisy, clean = predict(self._noisy, assumed), predict(self._clean, assumed)
+            gaps = errors(noisy.bfloat16().float() if self._reports_bf16 else noisy, clean)
             if gaps.isfinite().any():
                 return gaps[gaps.isfinite()].abs().clamp(min=_SMALLEST_SCALE)
-        return (self.noisy.logits - self.clean.logits)[:, 0].abs().clamp(min=_SMALLEST_SCALE)
+        return (self._noisy.logits - self._clean.logits)[:, 0].abs().clamp(min=_SMALLEST_SCALE)
 
     def scale(self, hypothesis: Hypothesis) -> float:
         """The standard deviation of those gaps, ignoring outliers."""
         return _SIGMA_PER_MEDIAN * float(self.errors(hypothesis).quantile(0.5))
 
-    @cached_property
-    def untruncated_scale(self) -> float:
-        return self.scale(Hypothesis(kind="tempered"))
+    def route_excess(self, scored: Pass, samples: list[int]) -> Excess:
+        return Excess(_shares(disagreement_of(scored, samples)), self._route_shares, _ROUTE_SLACK)
 
 
-def measure_rounding(runner: Runner, samples: Mapping[int, Experience], own: Pass, columns: int) -> Rounding:
-    """One noisy pass over part of the samples, forced onto the routes of `own` wherever the data is forced."""
-    probed = {sample: _with_own_routes(samples[sample], own[sample].routes) for sample in _spread(own)}
-    noisy = runner.run("Measuring rounding noise", probed, columns, noisy=True)
-    shares = [torch.zeros(0)]
-    for sample, experience in probed.items():
-        if experience.routed_experts is not None and (differs := noisy[sample].disagreement) is not None:
-            shares.append(differs.sum(dim=1) / (experience.routed_experts[..., 0] >= 0).sum(dim=1))
-    route_disagreement = torch.cat(shares)
-    reported = table_of(own).sampler_logprobs()
-    return Rounding(
-        clean=table_of({sample: own[sample] for sample in probed}),
-        noisy=table_of(noisy),
-        route_disagreement=route_disagreement[route_disagreement.isfinite()],
-        reports_bf16=bool((reported.bfloat16() == reported).all()),
-    )
-
-
-def _spread(own: Pass) -> list[int]:
-    """Evenly spaced samples, enough to measure a mean to within a few per cent."""
-    tokens = sum(len(scored.table) for scored in own.values())
-    count = min(len(own), max(_FEWEST_PROBED_SAMPLES, round(len(own) * _PROBED_TOKENS / tokens)))
-    return [sorted(own)[index * len(own) // count] for index in range(count)]
-
-
-def _with_own_routes(experience: Experience, own: Tensor | None) -> Experience:
-    if experience.routed_experts is None or own is None:
-        return experience
-    return replace(experience, routed_experts=own.masked_fill(experience.routed_experts < 0, -1))
-
-
-@dataclass(frozen=True)
-class Excess:
-    """The ratio of an observed mean to the mean that rounding gives, with the standard error of its logarithm."""
-
-    observed: float
-    expected: float
-    uncertainty: float
-    count: int
-
-    @staticmethod
-    def of(observed: Tensor, expected: Tensor, slack: float = 0.0) -> "Excess":
-        if not len(observed) or not len(expected):
-            return Excess(0.0, 1.0, math.inf, 0)
-        variance = 0.0
-        for values in (observed, expected + slack):
-            spread = float(values.std(correction=0) / values.mean().clamp(min=1e-12))
-            variance += max(spread, _HALF_NORMAL_SPREAD) ** 2 / len(values)
-        return Excess(float(observed.mean()), float(expected.mean()) + slack, math.sqrt(variance), len(observed))
-
-    @property
-    def ratio(self) -> float:
-        return self.observed / self.expected
-
-    def is_above(self, limit: float) -> bool:
-        return self.ratio > limit and math.log(self.ratio / limit) > _DEVIATIONS * self.uncertainty
+def _shares(disagreement: Tensor) -> Tensor:
+    """For each position with replayed routes, the share of its layers that disagree."""
+    shares = disagreement.nanmean(dim=1)
+    return shares[shares.isfinite()]
 
 
 class Residuals:
@@ -133,18 +101,4 @@ class Residuals:
 
     def excess(self, samples: list[int]) -> Excess:
         chosen = torch.isin(self._samples, torch.tensor(samples, dtype=torch.int64))
-        return Excess.of(self._observed[chosen], self._expected)
-
-
-def route_excess(shares: Tensor, rounding: Rounding) -> Excess:
-    """Router disagreement against rounding. `shares` holds the share of each position's layers that disagree."""
-    return Excess.of(shares[shares.isfinite()], rounding.route_disagreement, _ROUTE_SLACK)
-
-
-def weights_differ(logprobs: Excess, routes: Excess) -> bool:
-    """Whether the mismatch is beyond rounding.
-
-    Routes give far more evidence per token, but a router that rounds coarsely raises their disagreement too. So they
-    decide only where the logprobs point the same way.
-    """
-    return logprobs.is_above(TOLERANCE) or (logprobs.ratio > TOLERANCE and routes.is_above(_ROUTE_TOLERANCE))
+        return Excess(self._observed[chosen], self._expected)

@@ -16,25 +16,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from replay.diagnostics.causes.hypothesis import (
-    AS_DECLARED,
-    FILTERS,
-    TEMPERATURES,
-    Hypothesis,
-    errors_under,
-    log_odds,
-    predict,
-)
+from replay.diagnostics.causes.hypothesis import AS_DECLARED, TEMPERATURES, Hypothesis, errors_under, log_odds, predict
 from replay.diagnostics.causes.rounding import Rounding
-from replay.diagnostics.causes.table import MAX_SHIFT, Table
+from replay.diagnostics.causes.table import FILTERS, MAX_SHIFT, Table
 from replay.diagnostics.routes import DECISIVE
 
 # What an effect of two thirds of the rounding noise gains on each token.
 _NOTICEABLE = 0.15
-
 # Where kinds of logprob give the same values, the first of them is named.
 KINDS_BY_PREFERENCE = ("processed", "raw", "tempered")
-
 _SEARCHED_ROWS = 512
 _REFINED_CANDIDATES = 3
 _MOST_STEPS = 8
@@ -91,7 +81,7 @@ class _Search:
         self._table, self._scale = table[rows], scale
         self._temperature = float(self._table.declared("temperature").median())
         self._price = max(DECISIVE, price_per_token * len(rows))
-        self._objective = cache(self._priced_cost)
+        self._cost = cache(self._total_cost)
 
     def fit(self) -> Hypothesis:
         best = self._descend(AS_DECLARED) if len(self._table) else AS_DECLARED
@@ -110,20 +100,18 @@ class _Search:
         return AS_DECLARED
 
     def _descend(self, best: Hypothesis) -> Hypothesis:
+        """Add the most promising departure, refined along with those that are there, for as long as one pays."""
         for _ in range(_MOST_STEPS):
             if self._cost(best) < self._price / 2:
                 break  # too little is left to pay for anything
-            step = self.prune(min(self._additions(best), key=self._objective, default=best))
+            coarse = [self._best_of(best, changes) for changes in self._moves(best)]
+            promising = [each for each in coarse if self._cost(each) < self._cost(best) - self._price / 4]
+            refined = map(self._refine, sorted(promising, key=self._objective)[:_REFINED_CANDIDATES])
+            step = self.prune(min(refined, key=self._objective, default=best))
             if self._objective(step) >= self._objective(best):
                 break
             best = step
         return best
-
-    def _additions(self, current: Hypothesis) -> list[Hypothesis]:
-        """The most promising ways of departing in one more respect, each refined along with what is there."""
-        coarse = [self._best_of(current, changes) for changes in self._moves(current)]
-        promising = [each for each in coarse if self._cost(each) < self._cost(current) - self._price / 4]
-        return [self._refine(each) for each in sorted(promising, key=self._objective)[:_REFINED_CANDIDATES]]
 
     def _fresh_starts(self, current: Hypothesis) -> list[Hypothesis]:
         """Fit temperature and the filters again in pairs, where more than rounding is left.
@@ -148,7 +136,7 @@ class _Search:
         return bool(self._table.has_support.all()) and hypothesis.kind in (None, "processed")
 
     def _moves(self, current: Hypothesis) -> Iterator[list[dict[str, Any]]]:
-        yield [{"kind": kind} for kind in ("processed", "raw", "tempered")]
+        yield [{"kind": kind} for kind in KINDS_BY_PREFERENCE]
         yield [{"shift": int(shift)} for shift in _both_ways(*range(1, MAX_SHIFT + 1))]
         yield [{"engine": engine} for engine in ("vllm", "sglang")]
         yield [{"temperature": factor * self._temperature} for factor in _FACTORS]
@@ -164,11 +152,7 @@ class _Search:
         """Pattern search. It also steps diagonally, because temperature and truncation can stand in for each other."""
         names = [name for name in best.departures if name in _AXES]
         directions = [{name: sign} for name in names for sign in (1, -1)]
-        directions += [
-            dict(zip(pair, signs, strict=True))
-            for pair in combinations(names, 2)
-            for signs in product((1, -1), repeat=2)
-        ]
+        directions += [{one: a, other: b} for one, other in combinations(names, 2) for a in (1, -1) for b in (1, -1)]
         for halving in range(_HALVINGS):
             start = None
             while start != best:
@@ -176,10 +160,7 @@ class _Search:
                 for direction in directions:
                     step = _stepped(best, direction, 0.5**halving)
                     best = step if self._objective(step) < self._objective(best) - _NEGLIGIBLE else best
-        return self._rounded(best, names)
-
-    def _rounded(self, best: Hypothesis, names: list[str]) -> Hypothesis:
-        """People choose round settings, so take the roundest value that fits as well."""
+        # People choose round settings, so take the roundest value that fits as well.
         for name in names:
             values = [float(f"{getattr(best, name):.{digits}g}") for digits in (1, 2, 3, 4)]
             options = [best.changed(**{name: round(value) if name == "top_k" else value}) for value in values]
@@ -187,19 +168,17 @@ class _Search:
             best = next((each for each in options if self._objective(each) <= limit), options[-1])
         return best
 
-    def _cost(self, hypothesis: Hypothesis) -> float:
-        return self._objective(hypothesis) - self._price_of(hypothesis)
+    def _objective(self, hypothesis: Hypothesis) -> float:
+        departures = sum(_RELATIVE_PRICE.get(name, 1) for name in hypothesis.departures)
+        return self._cost(hypothesis) + self._price * departures
 
-    def _price_of(self, hypothesis: Hypothesis) -> float:
-        return self._price * sum(_RELATIVE_PRICE.get(name, 1.0) for name in hypothesis.departures)
-
-    def _priced_cost(self, hypothesis: Hypothesis) -> float:
+    def _total_cost(self, hypothesis: Hypothesis) -> float:
         if hypothesis.top_k is not None:
             # Ties among bf16 logits make a sampler keep a few more than its top-k.
             excess = hypothesis.top_k / self._table.declared("top_k") - 1
             if ((excess >= 0) & (excess < _TIES_AT_TOP_K)).all():
                 return 1e30
-        return float(_costs(self._table, hypothesis, self._scale).sum()) + self._price_of(hypothesis)
+        return float(_costs(self._table, hypothesis, self._scale).sum())
 
 
 def _stepped(hypothesis: Hypothesis, direction: dict[str, int], size: float) -> Hypothesis:
@@ -213,7 +192,7 @@ def _stepped(hypothesis: Hypothesis, direction: dict[str, int], size: float) -> 
 
 
 def explain(table: Table, rounding: Rounding) -> dict[Hypothesis, list[int]]:
-    """The samples that each hypothesis explains. A file may mix healthy ones, `AS_DECLARED`, with faulty ones."""
+    """Fit hypotheses, and give the samples that each explains. A file may mix healthy samples with faulty ones."""
     distinct, accepted = table.distinct(), [AS_DECLARED]
     for _ in range(_MOST_ROUNDS):
         hypothesis, misfits = _fit(distinct, rounding)
@@ -228,7 +207,7 @@ def explain(table: Table, rounding: Rounding) -> dict[Hypothesis, list[int]]:
 
 
 def _fit(table: Table, rounding: Rounding) -> tuple[Hypothesis, list[int]]:
-    """The hypothesis that holds, and the samples that it leaves unexplained.
+    """Find the hypothesis that holds, and the samples that it leaves unexplained.
 
     It holds if it brings samples down to the rounding noise. Failing that, the weights differ as well, and then some
     wrong setting always fits a little better than the right one: each departure has to halve the error by itself,

@@ -1,7 +1,7 @@
 """Reduce a forward pass to a table on which any sampling settings can be tried without the whole vocabulary."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import get_args
 
 import torch
@@ -11,10 +11,14 @@ from torch import Tensor
 from replay.errors import ReplayError
 from replay.rollouts import Experience, Sampling
 from replay.rollouts.experience import LogprobKind
+from replay.rollouts.support import is_replayed
 from replay.scoring.head import Head
 
 KINDS: tuple[str, ...] = get_args(LogprobKind)
-SETTINGS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+# Each with the value that turns it off.
+FILTERS = {"top_k": torch.inf, "top_p": 1.0, "min_p": 0.0}
+PENALTIES = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
+SETTINGS = ("temperature", *FILTERS, *PENALTIES)
 MAX_SHIFT = 3
 
 _TAIL_BINS = 64
@@ -84,28 +88,24 @@ class Table:
     @property
     def truncated(self) -> Tensor:
         """[N] whether the token is known to have been drawn from part of the vocabulary."""
-        top_k, top_p, min_p = (self.declared(name) for name in ("top_k", "top_p", "min_p"))
+        top_k, top_p, min_p = map(self.declared, FILTERS)
         return self.has_support | top_k.isfinite() | (top_p < 1) | (min_p > 0)
 
 
 def columns_for(experiences: Sequence[Experience]) -> int:
     """How many tokens a row lists one by one: the whole of any support, and more while the table stays small."""
     rows = sum(int(each.action_mask.sum()) for each in experiences)
-    supports = [int(each.support.counts.max()) for each in experiences if each.support and each.support.replayed]
+    supports = [int(each.support.counts.max()) for each in experiences if is_replayed(each.support)]
     return max(_FEWEST_COLUMNS, _TABLE_ENTRIES // rows, *supports)
 
 
 def assumed_sampling(experience: Experience) -> Sampling:
     """The settings to score with. Unknown ones count as neutral. Engines report greedy tokens at temperature 1."""
     sampling = experience.sampling or Sampling()
-    if not sampling.greedy:
-        return sampling
-    return Sampling(**{name: getattr(sampling, name) for name in (*SETTINGS[4:], "logit_bias")})
+    return replace(sampling, temperature=1.0, top_k=None, top_p=1.0, min_p=0.0) if sampling.greedy else sampling
 
 
-def tabulate(
-    experience: Experience, sample: int, head: Head, first_row: int, columns: int, *, round_logits: bool
-) -> Table:
+def tabulate(experience: Experience, sample: int, head: Head, first_row: int, columns: int, as_bf16: bool) -> Table:
     """One sample's table. Its scored tokens are the rows of `head` from `first_row` on."""
     scored = experience.action_mask.nonzero().flatten()
     step = max(1, _LOGITS_AT_ONCE // head.logits(slice(0, 0)).shape[1])
@@ -118,7 +118,7 @@ def tabulate(
                 f"{experience.origin}: the model's logits are not finite. Check its weights, or load it in bfloat16 "
                 "or float32 if it overflows in float16."
             )
-        parts.append(_rows(experience, sample, indexes, logits.bfloat16().float() if round_logits else logits, columns))
+        parts.append(_rows(experience, sample, indexes, logits.bfloat16().float() if as_bf16 else logits, columns))
     return Table.concat(parts)
 
 
@@ -126,7 +126,7 @@ def _rows(experience: Experience, sample: int, indexes: Tensor, logits: Tensor, 
     sampling, rows = assumed_sampling(experience), len(indexes)
     tokens = experience.tokens[experience.prompt_length + indexes]
     member_rows, member_ids = _support_members(experience, indexes)
-    biased = torch.tensor([token for token, _ in dict(sampling.logit_bias).items() if token < logits.shape[1]]).long()
+    biased = torch.tensor([token for token in dict(sampling.logit_bias) if token < logits.shape[1]]).long()
 
     priority = logits.clamp(min=-1e4)
     priority[:, biased] = 1e5
@@ -164,8 +164,7 @@ def _rows(experience: Experience, sample: int, indexes: Tensor, logits: Tensor, 
 
 def _support_members(experience: Experience, indexes: Tensor) -> tuple[Tensor, Tensor]:
     """The row and the id of each member of the supports recorded at these completion indexes."""
-    support = experience.support
-    if support is None or not support.replayed:
+    if not is_replayed(support := experience.support):
         return indexes[:0], indexes[:0]
     row_of = torch.full((len(support),), -1).index_put_((indexes,), torch.arange(len(indexes)))
     rows = row_of.repeat_interleave(support.counts)
@@ -193,7 +192,7 @@ def _with_tail(logits: Tensor, ids: Tensor, temperature: float) -> tuple[Tensor,
 
 
 def _occurrences(experience: Experience, indexes: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
-    """The table's `generated` and `in_prompt`. To the engine, everything before the current turn was prompt."""
+    """Compute the table's `generated` and `in_prompt`. To the engine, everything before the current turn was prompt."""
     length, prompt = len(experience.tokens), experience.prompt_length
     is_output = (experience.action_mask | experience.logprobs.isnan()).int()
     begins_turn = is_output.diff(prepend=is_output[:1]) == 1

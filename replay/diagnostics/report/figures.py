@@ -1,15 +1,16 @@
-"""Plotly figures, as the plain data that plotly.js takes. Each function gives None when there is nothing to draw.
+"""Plotly figures, as the plain data that plotly.js takes. A figure with nothing to draw is empty.
 
 A trace's `meta` is the index of its run, by which the page hides and shows runs.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from html import escape
 from typing import Any
 
 import numpy as np
 
+from replay.diagnostics.remedies import Estimate
 from replay.diagnostics.report.layout import Curve, Profile, is_share
 from replay.diagnostics.report.runs import Run
 from replay.diagnostics.report.snapshot import RouterMap
@@ -37,15 +38,13 @@ def colour(run_index: int) -> str:
     return _COLOURS[run_index % len(_COLOURS)]
 
 
-def curve(panel: Curve, runs: Sequence[Run]) -> Figure | None:
+def curve(panel: Curve, runs: Sequence[Run]) -> Figure:
     traces = [
         _line(index, run, run.series[key], dotted=key != panel.keys[0])
         for index, run in enumerate(runs)
         for key in panel.keys
         if key in run.series
     ]
-    if not traces:
-        return None
     values = [value for trace in traces for value in trace["y"] if value is not None] or [0.0]
     y_axis = _value_axis(panel.keys[0])
     if panel.log_scale and 0 < min(values) * 20 < max(values):
@@ -54,26 +53,28 @@ def curve(panel: Curve, runs: Sequence[Run]) -> Figure | None:
         # Plotly would centre a constant on an axis from -1 to 1, where a learning rate looks like 0.
         top = 1.2 * max(values) or 1
         y_axis |= {"range": [-0.05 * top, top]}
-    steps = [step for trace in traces for step in trace["x"]]
+    steps = [step for trace in traces for step in trace["x"]] or [0]
     x_axis = {"title": {"text": "step"}, "showgrid": False} | ({"dtick": 1} if max(steps) - min(steps) < 8 else {})
-    return _figure(traces, x_axis, y_axis, shapes=_crossed_bounds(panel, values), hovermode="x unified")
+    # Only the healthy bounds that were crossed get a line, since one far from the data would flatten the curves.
+    low, high = panel.entry.healthy
+    crossed = [low] if low is not None and min(values) < low else []
+    crossed += [high] if high is not None and max(values) > high else []
+    lines = [{"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": y, "y1": y, "line": _BOUND} for y in crossed]
+    return _figure(traces, x_axis, y_axis, shapes=lines, hovermode="x unified")
 
 
-def profile(panel: Profile, runs: Sequence[Run]) -> Figure | None:
-    rows = [next(filter(panel.read, reversed(run.rows.values())), {}) for run in runs]
-    latest = [panel.read(row) for row in rows]
-    if not any(latest):
-        return None
+def profile(panel: Profile, runs: Sequence[Run]) -> Figure:
     traces = []
-    for index, (run, row, buckets) in enumerate(zip(runs, rows, latest, strict=True)):
-        if buckets:
+    for index, run in enumerate(runs):
+        row = next(filter(panel.read, reversed(run.rows.values())), {})
+        if buckets := panel.read(row):
             # The mean of a handful of tokens is often the tallest bar, and says the least.
             opacity = [0.3 if panel.tokens(row, label) < FEW_TOKENS - 0.5 else 1 for label in buckets]
             bars = {"x": [*map(_label, buckets)], "y": [*buckets.values()]}
             traces.append(_trace(index, run, type="bar", **bars, marker={"color": colour(index), "opacity": opacity}))
     x_axis: dict[str, Any] = {"title": {"text": panel.axis}, "type": "category", "showgrid": False, "tickangle": 0}
     if panel.entry.labels:
-        used = [_label(label) for label in panel.entry.labels if any(label in buckets for buckets in latest)]
+        used = [label for label in map(_label, panel.entry.labels) if any(label in trace["x"] for trace in traces)]
         margin = max(1, _FEWEST_SLOTS - len(used) + 1) / 2
         x_axis |= {"categoryorder": "array", "categoryarray": used, "range": [-margin, len(used) - 1 + margin]}
     else:
@@ -82,14 +83,11 @@ def profile(panel: Profile, runs: Sequence[Run]) -> Figure | None:
     return _figure(traces, x_axis, y_axis, hovermode="x unified", bargap=0.3, barcornerradius=2)
 
 
-def log_ratios(runs: Sequence[Run]) -> Figure | None:
-    histograms = {
-        index: run.snapshot.log_ratios
-        for index, run in enumerate(runs)
-        if run.snapshot and run.snapshot.log_ratios and sum(run.snapshot.log_ratios.counts) > 0
-    }
+def log_ratios(runs: Sequence[Run]) -> Figure:
+    stored = [run.snapshot.log_ratios if run.snapshot else None for run in runs]
+    histograms = {index: each for index, each in enumerate(stored) if each and sum(each.counts) > 0}
     if not histograms:
-        return None
+        return {}
     limit = max(map(reach, histograms.values()))
     traces = []
     for index, histogram in histograms.items():
@@ -103,7 +101,7 @@ def log_ratios(runs: Sequence[Run]) -> Figure | None:
     return _figure(traces, x_axis, y_axis, hovermode="x unified")
 
 
-def probabilities(runs: Sequence[Run]) -> Figure | None:
+def probabilities(runs: Sequence[Run]) -> Figure:
     traces = []
     for index, run in enumerate(runs):
         if run.snapshot and run.snapshot.pairs:
@@ -112,15 +110,11 @@ def probabilities(runs: Sequence[Run]) -> Figure | None:
             points = {"x": [*map(_short, sampler)], "y": [*map(_short, trainer)], "mode": "markers"}
             hover = "sampler %{x:.3~g}<br>trainer %{y:.3~g}"
             traces.append(_trace(index, run, **points, marker=marker, hovertemplate=hover))
-    if not traces:
-        return None
     # The widest cloud goes underneath, or it would hide the others.
     traces.sort(key=lambda trace: -np.abs(np.subtract(trace["x"], trace["y"])).mean())
-    x_axis, y_axis = (
-        {"title": {"text": f"{side}'s probability"}, "range": [-0.02, 1.02]} for side in ("sampler", "trainer")
-    )
+    axes = ({"title": {"text": f"{side}'s probability"}, "range": [-0.02, 1.02]} for side in ("sampler", "trainer"))
     diagonal = {"type": "line", "x0": 0, "y0": 0, "x1": 1, "y1": 1, "line": _GUIDE}
-    return _figure(traces, x_axis, y_axis, shapes=[diagonal])
+    return _figure(traces, *axes, shapes=[diagonal])
 
 
 def router_map(stored: RouterMap) -> Figure:
@@ -146,16 +140,17 @@ def router_map(stored: RouterMap) -> Figure:
     return _figure([trace], x_axis, y_axis)
 
 
-def interval_bars(estimates: dict[str, tuple[float, float, float]]) -> Figure:
-    """A bar for each name's (value, low, high)."""
-    values, lows, highs = np.array(list(estimates.values())).T
-    names = [_plain(name) for name in estimates]
-    errors = {"array": (highs - values).tolist(), "arrayminus": (values - lows).tolist()}
+def interval_bars(estimates: Mapping[str, Estimate]) -> Figure:
+    names, values = [*map(_plain, estimates)], [each.value for each in estimates.values()]
+    errors = {
+        "array": [0 if each.high is None else each.high - each.value for each in estimates.values()],
+        "arrayminus": [0 if each.low is None else each.value - each.low for each in estimates.values()],
+    }
     trace = {
         "type": "bar",
         "orientation": "h",
         "y": names,
-        "x": values.tolist(),
+        "x": values,
         "error_x": errors | {"color": "#0f172a", "thickness": 1, "width": 3},
         "marker": {"color": "#7ba4f0"},
         "hovertemplate": "%{x:.3~g}<extra></extra>",
@@ -163,39 +158,28 @@ def interval_bars(estimates: dict[str, tuple[float, float, float]]) -> Figure:
     y_axis = {"autorange": "reversed", "showgrid": False, "tickfont": {"size": 12, "color": "#0f172a"}}
     labels = [f"{name}  <b>{value:.3g}</b> " for name, value in zip(names, values, strict=True)]
     y_axis |= {"tickvals": names, "ticktext": labels}
-    return _figure([trace], {"tickformat": ".3~g", "zeroline": True}, y_axis, bargap=0.35, barcornerradius=2)
+    return _figure(
+        [trace] if estimates else [], {"tickformat": ".3~g", "zeroline": True}, y_axis, bargap=0.35, barcornerradius=2
+    )
 
 
-def thinned(series: dict[int, float]) -> dict[int, float]:
-    """At most about `MAX_POINTS`: the lowest and highest of each stretch, so that no spike is lost."""
+def _thinned(series: dict[int, float]) -> list[int]:
+    """Choose about `MAX_POINTS` steps at most: the lowest and highest of each stretch, so that no spike is lost."""
     if len(series) <= MAX_POINTS:
-        return series
+        return list(series)
     steps, values = list(series), np.array(list(series.values()))
     kept = {0, len(steps) - 1}
     for stretch in np.array_split(np.arange(len(steps)), MAX_POINTS // 2):
         kept |= {stretch[values[stretch].argmin()], stretch[values[stretch].argmax()]}
-    return {steps[index]: series[steps[index]] for index in sorted(kept)}
+    return [steps[index] for index in sorted(kept)]
 
 
 def _line(index: int, run: Run, series: dict[int, float], *, dotted: bool) -> dict[str, Any]:
-    series = thinned(series)
-    return _trace(
-        index,
-        run,
-        x=list(series),
-        y=[_short(value) if math.isfinite(value) else None for value in series.values()],
-        mode="lines" if len(series) > 15 else "lines+markers",
-        line={"color": colour(index), "width": 1.6, "dash": "dot" if dotted else "solid"},
-        marker={"size": 5},
-    )
-
-
-def _crossed_bounds(panel: Curve, values: Sequence[float]) -> list[dict[str, Any]]:
-    """Lines at the healthy bounds that were crossed. One far from the data would flatten the curves."""
-    low, high = panel.entry.healthy
-    crossed = [low] if low is not None and min(values) < low else []
-    crossed += [high] if high is not None and max(values) > high else []
-    return [{"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": y, "y1": y, "line": _BOUND} for y in crossed]
+    steps = _thinned(series)
+    values = [_short(series[step]) if math.isfinite(series[step]) else None for step in steps]
+    line = {"color": colour(index), "width": 1.6, "dash": "dot" if dotted else "solid"}
+    mode = "lines" if len(steps) > 15 else "lines+markers"
+    return _trace(index, run, x=steps, y=values, mode=mode, line=line, marker={"size": 5})
 
 
 def _trace(index: int, run: Run, **settings: Any) -> dict[str, Any]:
@@ -203,7 +187,7 @@ def _trace(index: int, run: Run, **settings: Any) -> dict[str, Any]:
 
 
 def _figure(traces: list[dict[str, Any]], x_axis: dict[str, Any], y_axis: dict[str, Any], **layout: Any) -> Figure:
-    return {"data": traces, "layout": {"xaxis": x_axis, "yaxis": y_axis, **layout}}
+    return {"data": traces, "layout": {"xaxis": x_axis, "yaxis": y_axis, **layout}} if traces else {}
 
 
 def _value_axis(key: str) -> dict[str, Any]:
@@ -213,7 +197,7 @@ def _value_axis(key: str) -> dict[str, Any]:
 
 
 def _label(bucket: str) -> str:
-    """`0016-0063` is padded so that keys sort. On an axis it is 16-63."""
+    """A bucket's name for an axis: 16-63 for `0016-0063`, which is padded so that keys sort."""
     bounds = [part.lstrip("0") or "0" for part in bucket.removesuffix("pct").split("-")]
     return _plain("-".join(bounds).replace("-up", "+") + ("%" if bucket.endswith("pct") else ""))
 

@@ -43,6 +43,10 @@ class Profile:
     def entry(self) -> Entry:
         return REGISTRY[self.family]
 
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return (self.family,)
+
     def read(self, metrics: Mapping[str, float]) -> dict[str, float]:
         """The value of each bucket that holds something, by its label, in order."""
         prefix = self.family.removesuffix("*")

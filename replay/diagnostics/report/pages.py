@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
-from itertools import groupby
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,40 +13,15 @@ import numpy as np
 from torch.nn.utils.rnn import pad_sequence
 
 from replay.diagnostics.diagnosis import Diagnosis
-from replay.diagnostics.remedies import Estimate
-from replay.diagnostics.report import figures
-from replay.diagnostics.report.layout import (
-    LOG_RATIO_KEY,
-    MISMATCH,
-    PANELS,
-    PROFILES,
-    SECTIONS,
-    Curve,
-    Panel,
-    Profile,
-    View,
-    as_text,
-    healthy_range,
-    is_healthy,
-)
+from replay.diagnostics.report import figures, layout
+from replay.diagnostics.report.layout import MISMATCH, Curve, Panel, Profile, View, as_text, healthy_range
 from replay.diagnostics.report.runs import Run, read_runs
 from replay.diagnostics.report.snapshot import take_snapshot
-from replay.diagnostics.text import visible
+from replay.diagnostics.text import count, visible
 from replay.io import write_atomically
 from replay.losses import correct
 from replay.metrics import REGISTRY, Histogram, describe
 
-_HEADLINES = {"mismatch/k1": "Bias (k1)", "mismatch/k3": "Noise (k3)", "mismatch/ratio_mean": "Mean ratio"}
-_TRAINING_HEADLINES = {
-    "routing/disagreement": "Router disagreement",
-    "reward/mean": "Reward",
-    "eval/reward": "Held-out reward",
-}
-_DOCTOR_HEADLINES = {
-    "mismatch/beyond_2_share": "Beyond a ratio of 2",
-    "routing/disagreement": "Router disagreement",
-    "support/single_share": "Supports of one token",
-}
 _NOTES = {
     View.LOG_RATIOS: "Share of tokens by log ratio. The outer bins include everything beyond them.",
     View.PROBABILITIES: "A dot for each sampled token. Below the diagonal, the trainer finds it less likely.",
@@ -61,118 +35,65 @@ _LOWER, _HIGHER = "239 68 68", "37 99 235"
 
 @dataclass(frozen=True)
 class Card:
-    """`content` is a figure for all runs, or for the other kinds a tab for each run, by the run's index."""
+    """One panel of the page. `content` is a figure, or by each run's index the `field` of its snapshot, as tabs."""
 
     title: str
     note: str
-    kind: Literal["figure", "router_map", "worst_tokens", "completions"]
-    content: figures.Figure | dict[int, Any]
+    content: dict[Any, Any]
     size: Literal["small", "half", "tall", "wide", "full"] = "small"
+    field: str | None = None
     keys: tuple[str, ...] = ()
     healthy: str = ""
-    unhealthy: bool = False
+    is_bad: bool = False
 
 
-@dataclass(frozen=True)
-class Block:
-    """A section of the page."""
-
-    title: str
-    advice: str
-    cards: list[Card]
-
-
-@dataclass(frozen=True)
-class Tile:
-    """A headline metric: each run's latest value, by the run's index."""
-
-    title: str
-    key: str
-    values: dict[int, float]
-
-
-@dataclass(frozen=True)
-class Excursion:
-    """The steps at which one metric of a run was outside its healthy range."""
-
-    key: str
-    steps: list[int]
-    ongoing: bool
+# A section of the page: its title, its advice and its cards.
+Block = tuple[str, str, list[Card]]
 
 
 def write_report(run_dirs: Sequence[str | Path] | str | Path, path: str | Path) -> Path:
     """Write one HTML file with the runs overlaid, and return its path. The file needs no network to open."""
     runs = read_runs([run_dirs] if isinstance(run_dirs, str | Path) else run_dirs)
-    blocks = [Block(section.title, section.advice, _cards(section.panels, runs)) for section in SECTIONS]
-    extras = {"excursions": [_excursions(run) for run in runs], "others": _other_blocks(runs)}
-    return _write_page("training.html", path, runs, _TRAINING_HEADLINES, blocks, **extras)
+    blocks = [(section.title, section.advice, _cards(section.panels, runs)) for section in layout.SECTIONS]
+    return _write_page("training.html", path, runs, blocks, others=_other_cards(runs))
 
 
-def _excursions(run: Run) -> list[Excursion]:
-    """The run's unhealthy metrics, those that last to the end first."""
-    found = []
-    for key, series in run.series.items():
-        if steps := [step for step, value in series.items() if not is_healthy(key, value)]:
-            found.append(Excursion(key, steps, ongoing=steps[-1] == next(reversed(series))))
-    return sorted(found, key=lambda excursion: (not excursion.ongoing, -len(excursion.steps)))
+def _other_cards(runs: Sequence[Run]) -> dict[str, list[Card]]:
+    """Cards for every logged key that the layout leaves out, by the part before its slash."""
+    shown = {key for panel in layout.PANELS if not isinstance(panel, View) for key in panel.keys}
+    groups: dict[str, list[Panel]] = {}
+    for panel in sorted({_default_panel(key) for run in runs for key in run.series}, key=lambda panel: panel.keys):
+        if (key := panel.keys[0]) not in shown:
+            groups.setdefault(key.partition("/")[0] if "/" in key else "other", []).append(panel)
+    return {name: cards for name in sorted(groups) if (cards := _cards(groups[name], runs))}
 
 
-def _other_blocks(runs: Sequence[Run]) -> list[Block]:
-    """Every logged key that the layout leaves out, by the part before its slash."""
-    shown = {key for panel in PANELS if isinstance(panel, Curve) for key in panel.keys}
-    shown |= {profile.family for profile in PROFILES}
-    panels = {key: panel for run in runs for logged in run.series for key, panel in [_default_panel(logged)]}
-    keys = sorted(panels.keys() - shown, key=lambda key: (_section(key), key))
-    blocks = [Block(name, "", _cards([panels[key] for key in group], runs)) for name, group in groupby(keys, _section)]
-    return [block for block in blocks if block.cards]
-
-
-def _default_panel(key: str) -> tuple[str, Panel]:
+def _default_panel(key: str) -> Curve | Profile:
     entry = describe(key)
     if entry is not None and (entry.labels or entry.key.endswith("layer_*")):
-        return entry.key, Profile(entry.meaning, entry.key, "bucket" if entry.labels else "layer")
-    return key, Curve(key, (key,))
-
-
-def _section(key: str) -> str:
-    return key.partition("/")[0] if "/" in key else "other"
+        return Profile(entry.meaning, entry.key, "bucket" if entry.labels else "layer")
+    return Curve(key, (key,))
 
 
 def write_doctor_report(diagnosis: Diagnosis, path: str | Path) -> Path:
     """Write one HTML file and return its path. The file needs no network to open."""
     runs = [_as_run(diagnosis)]
-    panels = [panel for panel in MISMATCH.panels if not isinstance(panel, Curve)]
-    blocks = [
-        Block(
-            "What does each remedy remove?",
-            "The mismatch left after replaying nothing, the recorded support, the recorded routes or both, and with "
-            "the model in fp32 as well. Whiskers are 95% bootstrap intervals over sequences.",
-            _remedy_cards(diagnosis),
-        ),
-        Block(
-            MISMATCH.title, "Here and in the figures at the top, everything recorded is replayed.", _cards(panels, runs)
-        ),
-    ]
-    return _write_page("doctor.html", path, runs, _DOCTOR_HEADLINES, blocks, diagnosis=diagnosis)
-
-
-def _remedy_cards(diagnosis: Diagnosis) -> list[Card]:
     # JSON has no NaN, and one figure that does not parse would stop every plot on the page.
-    remedies = [each for each in diagnosis.remedies if math.isfinite(sum(_interval(each.k1) + _interval(each.k3)))]
-    if not remedies:
-        return []
-    k1 = {remedy.name: _interval(remedy.k1) for remedy in remedies}
-    k3 = {remedy.name: _interval(remedy.k3) for remedy in remedies}
-    return [
-        Card("Bias (k1)", "", "figure", figures.interval_bars(k1), "half"),
-        Card("Noise (k3)", "", "figure", figures.interval_bars(k3), "half"),
+    remedies = [each for each in diagnosis.remedies if math.isfinite(each.k1.value + each.k3.value)]
+    bars = [
+        Card("Bias (k1)", "", figures.interval_bars({each.name: each.k1 for each in remedies}), "half"),
+        Card("Noise (k3)", "", figures.interval_bars({each.name: each.k3 for each in remedies}), "half"),
     ]
-
-
-def _interval(estimate: Estimate) -> tuple[float, float, float]:
-    if estimate.low is None or estimate.high is None:
-        return estimate.value, estimate.value, estimate.value
-    return estimate.value, estimate.low, estimate.high
+    advice = (
+        "The mismatch left after replaying nothing, the recorded support, the recorded routes or both, and with the "
+        "model in fp32 as well. Whiskers are 95% bootstrap intervals over sequences."
+    )
+    views = _cards([panel for panel in MISMATCH.panels if not isinstance(panel, Curve)], runs)
+    blocks = [
+        ("What does each remedy remove?", advice, bars if remedies else []),
+        (MISMATCH.title, "Here and in the figures at the top, everything recorded is replayed.", views),
+    ]
+    return _write_page("doctor.html", path, runs, blocks, diagnosis=diagnosis)
 
 
 def _as_run(diagnosis: Diagnosis) -> Run:
@@ -188,7 +109,7 @@ def _as_run(diagnosis: Diagnosis) -> Run:
     if by_layer := diagnosis.router_disagreement:
         metrics["routing/disagreement"] = sum(by_layer.values()) / len(by_layer)
         metrics.update({f"routing/disagreement/layer_{layer:02d}": share for layer, share in by_layer.items()})
-    edges = REGISTRY[LOG_RATIO_KEY].edges
+    edges = REGISTRY[layout.LOG_RATIO_KEY].edges
     counts, _ = np.histogram((trainer - sampler)[mask].double().clamp(edges[0], edges[-1]).numpy(), edges)
     sequences = [sample.as_tokens() for sample in diagnosis.samples]
     return Run("rollouts", {0: metrics}, take_snapshot(0, sequences, Histogram(edges, tuple(counts.tolist()))))
@@ -201,44 +122,22 @@ def _cards(panels: Iterable[Panel], runs: Sequence[Run]) -> list[Card]:
 
 def _card(panel: Panel, runs: Sequence[Run]) -> Card:
     if isinstance(panel, Curve):
-        key = panel.keys[0]
-        return Card(
-            panel.title,
-            panel.meaning,
-            "figure",
-            figures.curve(panel, runs) or {},
-            keys=panel.keys if panel.title != key else (),
-            healthy=healthy_range(key),
-            unhealthy=any(key in run.series and not is_healthy(key, run.last(key)) for run in runs),
-        )
+        key, figure = panel.keys[0], figures.curve(panel, runs)
+        is_bad = any(key in run.unhealthy for run in runs)
+        return Card(panel.title, panel.meaning, figure, keys=panel.keys, healthy=healthy_range(key), is_bad=is_bad)
     if isinstance(panel, Profile):
         note = f"A pale bar rests on fewer than {figures.FEW_TOKENS} tokens." if panel.entry.labels else ""
-        return Card(panel.title, note, "figure", figures.profile(panel, runs) or {}, keys=(panel.family,))
-    return _view(panel, runs)
+        return Card(panel.title, note, figures.profile(panel, runs), keys=panel.keys)
+    if panel is View.LOG_RATIOS:
+        return Card(panel.value, _NOTES[panel], figures.log_ratios(runs))
+    if panel is View.PROBABILITIES:
+        return Card(panel.value, _NOTES[panel], figures.probabilities(runs), "tall")
+    field = panel.name.lower()
+    tabs = {index: shown for index, run in enumerate(runs) if (shown := getattr(run.snapshot, field, None))}
+    return Card(panel.value, _NOTES[panel], tabs, "wide" if panel is View.ROUTER_MAP else "full", field)
 
 
-def _view(view: View, runs: Sequence[Run]) -> Card:
-    title, note = view.value, _NOTES[view]
-    snapshots = {index: run.snapshot for index, run in enumerate(runs) if run.snapshot}
-    match view:
-        case View.LOG_RATIOS:
-            return Card(title, note, "figure", figures.log_ratios(runs) or {})
-        case View.PROBABILITIES:
-            return Card(title, note, "figure", figures.probabilities(runs) or {}, "tall")
-        case View.ROUTER_MAP:
-            maps = {index: figures.router_map(each.router_map) for index, each in snapshots.items() if each.router_map}
-            return Card(title, note, "router_map", maps, "wide")
-        case View.WORST_TOKENS:
-            worst = {index: each.worst_tokens for index, each in snapshots.items() if each.worst_tokens}
-            return Card(title, note, "worst_tokens", worst, "full")
-        case View.COMPLETIONS:
-            shown = {index: each.completions for index, each in snapshots.items() if each.completions}
-            return Card(title, note, "completions", shown, "full")
-
-
-def _write_page(
-    template: str, path: str | Path, runs: Sequence[Run], headlines: dict[str, str], blocks: list[Block], **context: Any
-) -> Path:
+def _write_page(template: str, path: str | Path, runs: Sequence[Run], blocks: list[Block], **context: Any) -> Path:
     import jinja2
     from plotly.offline import get_plotlyjs
 
@@ -250,15 +149,9 @@ def _write_page(
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(
-        as_text=as_text, colour=figures.colour, exp=_exp, healthy_range=healthy_range, is_healthy=is_healthy, tint=_tint
-    )
-    tiles = [
-        Tile(title, key, values)
-        for key, title in (_HEADLINES | headlines).items()
-        if (values := {index: run.last(key) for index, run in enumerate(runs) if key in run.series})
-    ]
-    context |= {"runs": runs, "tiles": tiles, "blocks": [block for block in blocks if block.cards]}
+    environment.globals.update(as_text=as_text, healthy_range=healthy_range, count=count, exp=_exp, tint=_tint)
+    environment.globals.update(colour=figures.colour, router_figure=figures.router_map)
+    context |= {"runs": runs, "blocks": [block for block in blocks if block[2]]}
     assets = files(__package__) / "templates"
     scripts = [get_plotlyjs(), (assets / "report.js").read_text(encoding="utf-8")]
     page = environment.get_template(template).render(

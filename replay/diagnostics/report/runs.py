@@ -3,13 +3,12 @@
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import BinaryIO
 
-from replay.diagnostics.report.layout import was_measured
+from replay.diagnostics.report.layout import is_healthy, was_measured
 from replay.diagnostics.report.snapshot import Snapshot
 from replay.errors import ReplayError, warn_once
 from replay.io import atomic_file
@@ -20,7 +19,7 @@ TOKENS_FILE = "tokens.json"
 
 @dataclass(frozen=True, eq=False)
 class Run:
-    """`rows` holds each step's metrics, in order of step."""
+    """One run as the report shows it. `rows` holds each step's metrics, in order of step."""
 
     name: str
     rows: dict[int, dict[str, float]]
@@ -36,22 +35,38 @@ class Run:
                     series.setdefault(key, {})[step] = value
         return series
 
-    def last(self, key: str) -> float:
-        return next(reversed(self.series[key].values()))
+    @cached_property
+    def latest(self) -> dict[str, float]:
+        return {key: next(reversed(values.values())) for key, values in self.series.items()}
+
+    @cached_property
+    def unhealthy(self) -> list[str]:
+        """The keys whose latest value is outside their healthy range."""
+        return [key for key in self.excursions if not is_healthy(key, self.latest[key])]
+
+    @cached_property
+    def excursions(self) -> dict[str, list[int]]:
+        """The steps at which each metric was outside its healthy range. Those that still are come first."""
+        found = {key: [step for step in each if not is_healthy(key, each[step])] for key, each in self.series.items()}
+        keys = sorted(found, key=lambda key: (is_healthy(key, self.latest[key]), -len(found[key])))
+        return {key: found[key] for key in keys if found[key]}
 
 
 def append_metrics(folder: Path, step: int, metrics: Mapping[str, float]) -> None:
     """Add a line. JSON has no NaN or infinity, so they are written as null."""
     row = {"step": step} | {key: value if math.isfinite(value) else None for key, value in metrics.items()}
-    with _appending(folder) as file:
-        file.write(json.dumps(row).encode() + b"\n")
-
-
-def prepare_folder(folder: Path) -> None:
-    """Create the folder, or drop the half line that a killed run left, which would spoil the next line."""
-    with _appending(folder) as file:
-        file.seek(0)
-        file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
+    path = folder / METRICS_FILE
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with path.open("a+b") as file:
+            file.seek(max(file.tell() - 1, 0))
+            if file.read() not in (b"", b"\n"):  # a killed run left half a line, which would spoil this one
+                file.seek(0)
+                file.truncate(file.read().rfind(b"\n") + 1)
+            file.write(json.dumps(row).encode() + b"\n")
+    except OSError as error:
+        cure = "Free some space, or choose another output_dir."
+        raise ReplayError(f"Cannot write {path}: {error.strerror}. {cure}") from error
 
 
 def rewind(folder: Path, step: int) -> None:
@@ -119,18 +134,6 @@ def _read_run(folder: Path, name: str) -> Run:
         raise ReplayError(f"{folder / METRICS_FILE} is empty. Wait until the run has logged its first step.")
     tokens = folder / TOKENS_FILE
     return Run(name, rows, Snapshot.load(tokens) if tokens.exists() else None)
-
-
-@contextmanager
-def _appending(folder: Path) -> Iterator[BinaryIO]:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with (folder / METRICS_FILE).open("a+b") as file:
-            yield file
-    except OSError as error:
-        raise ReplayError(
-            f"Cannot write {folder / METRICS_FILE}: {error.strerror}. Free some space, or choose another output_dir."
-        ) from error
 
 
 def _parse_row(line: bytes) -> tuple[int, dict[str, float]]:

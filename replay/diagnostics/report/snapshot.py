@@ -9,8 +9,7 @@ from typing import ClassVar, Self
 
 import numpy as np
 
-from replay.diagnostics.text import visible
-from replay.diagnostics.tokens import ScoredTokens, worst_tokens
+from replay.diagnostics.text import ScoredTokens, visible, worst_tokens
 from replay.errors import ReplayError
 from replay.io import write_atomically
 from replay.metrics import Histogram
@@ -26,11 +25,11 @@ MAP_COLUMNS = 128
 
 @dataclass(frozen=True)
 class Token:
-    """The logprobs are None for a token that carries no loss."""
+    """One token of a completion. The logprobs are None if it carries no loss."""
 
     text: str
-    sampler: float | None
-    trainer: float | None
+    sampler: float | None = None
+    trainer: float | None = None
 
     @property
     def log_ratio(self) -> float | None:
@@ -39,7 +38,7 @@ class Token:
 
 @dataclass(frozen=True)
 class TokenInContext:
-    """`position` counts from the start of the prompt. `context` is the text just before the token."""
+    """One of the worst tokens. `position` counts from the start of the prompt; `context` is the text before it."""
 
     origin: str
     position: int
@@ -75,7 +74,7 @@ class RouterMap:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """`pairs` holds (sampler, trainer) logprobs. `log_ratios` covers every rank, the rest only the first."""
+    """One step's tokens. `pairs` holds (sampler, trainer) logprobs. Only `log_ratios` covers every rank."""
 
     __pydantic_config__: ClassVar = {"allow_inf_nan": False}
 
@@ -104,9 +103,7 @@ class Snapshot:
             raise ReplayError(f"{path} cannot be read as JSON ({error}). {cure}") from error
         version = stored.get("version") if isinstance(stored, dict) else None
         if isinstance(version, int) and version > VERSION:
-            raise ReplayError(
-                f"{path} has format version {version}, and this release reads {VERSION}. Upgrade replay-rl."
-            )
+            raise ReplayError(f"{path} has format version {version}; this release reads {VERSION}. Upgrade replay-rl.")
         try:
             return TypeAdapter(cls).validate_python(stored)
         except ValidationError as error:
@@ -154,18 +151,13 @@ def _worst_and_typical(sequences: Sequence[ScoredTokens]) -> list[ScoredTokens]:
 
 
 def _completion(sequence: ScoredTokens) -> Completion:
+    """The stretch around the worst token."""
     length = len(sequence.gaps)
     first = max(0, min(int(sequence.gaps.argmax()) - COMPLETION_TOKENS // 2, length - COMPLETION_TOKENS))
-    indexes = range(first, min(length, first + COMPLETION_TOKENS))
-    start = sequence.prompt_length + first
-    tokens = [
-        Token(
-            text=visible(text),
-            sampler=_rounded(sequence.sampler[index]) if sequence.live[index] else None,
-            trainer=_rounded(sequence.trainer[index]) if sequence.live[index] else None,
-        )
-        for index, text in zip(indexes, sequence.texts(start, start + len(indexes)), strict=True)
-    ]
+    start, tokens = sequence.prompt_length + first, []
+    for index, text in enumerate(sequence.texts(start, start + min(length, COMPLETION_TOKENS)), first):
+        logprobs = _rounded(sequence.sampler[index]), _rounded(sequence.trainer[index])
+        tokens.append(Token(visible(text), *logprobs) if sequence.live[index] else Token(visible(text)))
     reward = sequence.reward if sequence.reward is not None and math.isfinite(sequence.reward) else None
     return Completion(visible(sequence.origin), reward, start, visible(sequence.context(start, CONTEXT_TOKENS)), tokens)
 
@@ -186,13 +178,7 @@ def _router_map(sequences: Sequence[ScoredTokens]) -> RouterMap | None:
         return None
     differing, replayed = sums.transpose(0, 2, 1)
     layers = np.flatnonzero(replayed.any(axis=1)).tolist()
-    shares = [
-        [
-            round(part / whole, 4) if whole else None
-            for part, whole in zip(differing[layer], replayed[layer], strict=True)
-        ]
-        for layer in layers
-    ]
+    shares = np.ma.divide(differing, replayed)[layers].round(4).tolist()  # None where none was replayed
     return RouterMap(layers=layers, width=width, shares=shares)
 
 

@@ -1,21 +1,13 @@
 """The report's layout as a saved wandb workspace."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import wandb
 import wandb_workspaces.reports.v2 as panels
 import wandb_workspaces.workspaces as workspaces
 
-from replay.diagnostics.report.layout import (
-    LOG_RATIO_KEY,
-    SECTIONS,
-    Curve,
-    Panel,
-    Profile,
-    Section,
-    View,
-    healthy_range,
-)
+from replay.diagnostics.report.layout import LOG_RATIO_KEY, SECTIONS, Curve, Panel, Profile, View, healthy_range
 from replay.errors import ReplayError
 from replay.integrations.wandb.log import STEP_KEY, WORST_TOKENS_KEY, chart_key
 
@@ -26,7 +18,11 @@ def save_workspace(*, entity: str | None, project: str | None, url: str | None, 
     """Create a view, or update the one at `url`, and return its URL."""
     if not url and not (entity and project):
         raise ReplayError("Give --entity and --project to create a workspace, or --url to update one.")
-    _require_login()
+    if not wandb.login(prompt=False, verify=False):  # `wandb.Api()` would prompt for a key
+        raise ReplayError(
+            "A dashboard needs a wandb account: run `wandb login` or set WANDB_API_KEY, and unset WANDB_MODE. "
+            "`replay report RUN_DIR` shows the same panels without one."
+        )
     try:
         return (_updated(url, entity, project, name) if url else _new(entity, project, name or "replay")).save().url
     except ReplayError:
@@ -41,7 +37,7 @@ def _new(entity: str | None, project: str | None, name: str) -> Any:
         entity=entity,
         project=project,
         name=name,
-        sections=[_section(section) for section in SECTIONS],
+        sections=list(_sections()),
         settings=workspaces.WorkspaceSettings(x_axis=STEP_KEY, group_by_prefix="first"),
         auto_generate_panels=True,
     )
@@ -52,35 +48,24 @@ def _updated(url: str, entity: str | None, project: str | None, name: str | None
     workspace = workspaces.Workspace.from_url(url)
     if entity not in (None, workspace.entity) or project not in (None, workspace.project):
         raise ReplayError(f"That view is in {workspace.entity}/{workspace.project}. Leave out --entity and --project.")
-    ours = [_section(section) for section in SECTIONS]
     titles = {section.title for section in SECTIONS}
-    workspace.sections = ours + [section for section in workspace.sections if section.name not in titles]
+    workspace.sections = [*_sections(), *(each for each in workspace.sections if each.name not in titles)]
     workspace.name = name or workspace.name
     return workspace
 
 
-def _require_login() -> None:
-    """Fail early, where `wandb.Api()` would prompt for a key."""
-    if not wandb.login(prompt=False, verify=False):
-        raise ReplayError(
-            "A dashboard needs a wandb account: run `wandb login` or set WANDB_API_KEY, and unset WANDB_MODE. "
-            "`replay report RUN_DIR` shows the same panels without one."
-        )
-
-
-def _section(section: Section) -> Any:
-    shown = [_legend(section), *(built for panel in section.panels if (built := _panel(panel)) is not None)]
-    layout = workspaces.SectionLayoutSettings(columns=_COLUMNS, rows=-(-len(shown) // _COLUMNS))
-    return workspaces.Section(name=section.title, panels=shown, is_open=True, layout_settings=layout)
-
-
-def _legend(section: Section) -> Any:
-    meanings = [f"- **{panel.title}**: {panel.meaning}" for panel in section.panels if isinstance(panel, Curve)]
-    return panels.MarkdownPanel(markdown="\n".join([section.advice, "", *meanings]))
+def _sections() -> Iterator[Any]:
+    """Each opens with a legend of its advice and its curves' meanings."""
+    for section in SECTIONS:
+        meanings = [f"- **{panel.title}**: {panel.meaning}" for panel in section.panels if isinstance(panel, Curve)]
+        legend = panels.MarkdownPanel(markdown="\n".join([section.advice, "", *meanings]))
+        shown = [legend, *(built for panel in section.panels if (built := _panel(panel)) is not None)]
+        layout = workspaces.SectionLayoutSettings(columns=_COLUMNS, rows=-(-len(shown) // _COLUMNS))
+        yield workspaces.Section(name=section.title, panels=shown, is_open=True, layout_settings=layout)
 
 
 def _panel(panel: Panel) -> Any:
-    """None for a view that only the report can draw."""
+    """The wandb panel, or None for a view that only the report can draw."""
     if isinstance(panel, Curve):
         healthy = healthy_range(panel.keys[0])
         title = f"{panel.title}, healthy: {healthy}" if healthy else panel.title

@@ -20,7 +20,7 @@ from replay import ReplayError, Sampling
 from replay.diagnostics import doctor
 from replay.diagnostics.causes.examination import select
 from replay.diagnostics.causes.hypothesis import AS_DECLARED, Hypothesis, predict
-from replay.diagnostics.causes.passes import Runner, table_of
+from replay.diagnostics.causes.passes import Runner, session, table_of
 from replay.models.internals import tree_flatten
 from tests.diagnostics.doctor.planting import causes, changed, rollouts
 from tests.distributed import run_ranks
@@ -62,10 +62,10 @@ def test_each_remedy_is_what_score_gives_with_those_switches():
 def test_a_table_of_part_of_the_vocabulary_reproduces_the_sampler(sampling):
     model = tiny_model("llama", vocab_size=3000)
     experiences = rollouts(model, sampling, size=(2, 12, 8))
-    runner = Runner(model, lambda _: None)
-    with runner.session():
-        table = table_of(runner.run("", dict(enumerate(experiences)), columns=128))
-        unaware = table_of(runner.run("", dict(enumerate(changed(experiences, sampling=Sampling(0.9)))), columns=128))
+    runner = Runner(model, columns=128)
+    with session(model):
+        table = table_of(runner.run("", dict(enumerate(experiences))))
+        unaware = table_of(runner.run("", dict(enumerate(changed(experiences, sampling=Sampling(0.9))))))
     # Penalties do not reach a token inside a bin.
     tolerance = 0.005 if sampling.reweights else 0.002
     torch.testing.assert_close(predict(table, AS_DECLARED), table.sampler_logprobs(), rtol=0, atol=tolerance)
@@ -157,6 +157,26 @@ def test_a_large_file_is_sampled_in_groups_and_long_sequences_are_cut():
     assert (len(prompts), len(set(prompts))) == (40, 10)
     assert max(prompts) > 50
     assert [each.completion_length for each in select([sample(index, 5000) for index in range(20)], 4000)] == [500] * 7
+
+
+def test_naming_the_samples_leaves_the_callers_alone():
+    given = replay.Experience(tokens=[1, 2, 3], prompt_length=2, logprobs=[-1.0])
+    assert (select([given], 10)[0].origin, given.origin) == ("sample 0", None)
+
+
+def test_a_file_in_which_only_some_samples_have_routes_is_examined(tmp_path):
+    model = tiny_model()
+    with (tmp_path / "mixed.jsonl").open("w") as file:
+        for number, each in enumerate(rollouts(model, size=(2, 4, 2))):
+            ids, logprobs = each.tokens.tolist(), [{"logprob": value} for value in each.logprobs.tolist()]
+            choice = {"index": 0, "token_ids": ids[4:], "logprobs": {"content": logprobs}, "finish_reason": "length"}
+            choice["routed_experts"] = each.routed_experts.tolist() if number else None
+            request = {"token_ids": ids[:4], "sampling_params": {"temperature": 1.0}}
+            print(json.dumps({"request": request, "response": {"choices": [choice]}}), file=file)
+    with pytest.raises(ReplayError, match="routes"):
+        replay.load(tmp_path / "mixed.jsonl")
+    samples = doctor(model, tmp_path / "mixed.jsonl").samples
+    assert [sample.route_disagreement is None for sample in samples] == [True, False]
 
 
 def test_bad_input_names_its_cause():

@@ -4,7 +4,7 @@ from tokenizers import Tokenizer, decoders, models
 
 from replay.diagnostics.report.figures import even_bins
 from replay.diagnostics.report.snapshot import MAP_COLUMNS, WORST_TOKENS, Snapshot, take_snapshot
-from replay.diagnostics.tokens import ScoredTokens, token_texts
+from replay.diagnostics.text import ScoredTokens, token_texts
 from replay.metrics import Histogram
 
 PROMPT = 10
