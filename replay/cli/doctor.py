@@ -2,20 +2,17 @@
 
 import json
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
 from replay.cli import options
 from replay.cli.terminal import printable
-from replay.errors import ReplayError, warn_once
-
-if TYPE_CHECKING:
-    from replay.rollouts import Experience
-    from replay.rollouts.files.loading import Reader
+from replay.errors import ReplayError
+from replay.io import MAX_RECORD_BYTES
 
 FINDINGS = 1
 
@@ -40,6 +37,7 @@ def doctor(
     min_p: options.MinP = None,
     logprob_kind: options.Kind = None,
     skip_bad: options.SkipBad = False,
+    max_record_bytes: options.MaxRecordBytes = MAX_RECORD_BYTES,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object instead of text.")] = False,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a self-contained page.")] = None,
 ) -> None:
@@ -51,21 +49,25 @@ def doctor(
 
     from replay import diagnostics
     from replay.models.loading import load_config, load_model, load_tokenizer
+    from replay.precision import avoid_cudnn_attention
     from replay.rollouts.files.loading import Reader
+    from replay.values import located
 
     if html is not None and html.is_dir():
         raise ReplayError(f"--html takes the name of a file, and {html} is a folder.")
     sampling = options.sampling_from(temperature, top_k, top_p, min_p)
     source: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
+    avoid_cudnn_attention()
     # Whatever a library or a model's own code prints must not end up in the JSON.
     with redirect_stdout(sys.stderr), _status() as progress:
         progress("Reading the rollouts")
-        with _blamed_on_model():
+        with located("--model"):
             config = load_config(model, **source)
-        experiences = _read(Reader(rollouts, config, sampling, logprob_kind, (), skip_bad, uneven_routes=True))
+        reader = Reader(rollouts, config, sampling, logprob_kind, (), skip_bad, max_record_bytes, uneven_routes=True)
+        experiences = reader.load()
         progress("Loading the model")
         device_map = None if device == "auto" and not torch.cuda.is_available() else device
-        with _blamed_on_model():
+        with located("--model"):
             loaded = load_model(model, dtype=dtype, multimodal=True, device_map=device_map, **source)
         tokenizer = None
         with suppress(ReplayError):  # it only makes the worst tokens readable
@@ -83,7 +85,7 @@ def doctor(
 
 @contextmanager
 def _status() -> Iterator[Callable[[str], None]]:
-    """One line on a terminal that says what is running. Nothing in a log."""
+    """Show what is running in one line, if standard error is a terminal."""
     from rich.console import Console
     from transformers.utils import logging
 
@@ -92,21 +94,3 @@ def _status() -> Iterator[Callable[[str], None]]:
         logging.disable_progress_bar()
     with console.status("") as status:
         yield status.update
-
-
-def _read(reader: "Reader") -> "Sequence[Experience]":
-    """All the rollouts. Saved files stay memory-mapped, so only the samples that get examined are read."""
-    from replay.rollouts.files.loading import Rollouts
-
-    parts = [part if isinstance(part, Sequence) else list(part) for part in reader.files()]
-    if reader.skipped:
-        warn_once(f"Skipped {len(reader.skipped):,} bad record(s). The first: {reader.skipped[0]}")
-    return Rollouts(parts, tuple(reader.skipped))
-
-
-@contextmanager
-def _blamed_on_model() -> Iterator[None]:
-    try:
-        yield
-    except ReplayError as error:
-        raise ReplayError(f"--model: {error}") from error

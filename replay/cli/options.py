@@ -1,4 +1,4 @@
-"""Options of every command that reads rollouts: they say what the files do not."""
+"""The options that every command which reads rollouts shares."""
 
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -18,6 +18,7 @@ Kind = Annotated[
     typer.Option(help="What the logprobs are, where nothing else settles it. vLLM's default is raw."),
 ]
 SkipBad = Annotated[bool, typer.Option("--skip-bad", help="Leave out and count records that cannot be decoded.")]
+MaxRecordBytes = Annotated[int, typer.Option(min=1, help="Refuse a file with a larger record, once decompressed.")]
 
 
 def sampling_from(
@@ -33,7 +34,7 @@ def sampling_from(
 
 
 def config_from(model: str | None) -> Any:
-    """The config of a hub name, a checkpoint folder or a config.json. As a dict, so no model's own code is run."""
+    """Read the config of a hub name, a checkpoint folder or a config.json as a dict, which runs no model's code."""
     if model is None:
         return None
     from transformers import PreTrainedConfig

@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 
 Inputs = Annotated[list[Path], typer.Argument(metavar="IN...", help="Files, folders or globs of rollouts.")]
 Model = Annotated[str | None, typer.Option(help="Hub name, folder or config.json. SGLang's routes need it.")]
-MaxRecordBytes = Annotated[int, typer.Option(min=1, help="Refuse a file with a larger record, once decompressed.")]
 
 _MOST_LISTED = 5
 
@@ -37,7 +36,7 @@ def convert(
         list[str] | None, typer.Option(metavar="routes|support", help="Count a sample without this as bad.")
     ] = None,
     skip_bad: options.SkipBad = False,
-    max_record_bytes: MaxRecordBytes = MAX_RECORD_BYTES,
+    max_record_bytes: options.MaxRecordBytes = MAX_RECORD_BYTES,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace OUT if it exists.")] = False,
 ) -> None:
     """Decode and validate rollouts, and save them as a Hugging Face dataset."""
@@ -68,7 +67,7 @@ def inspect(
     min_p: options.MinP = None,
     logprob_kind: options.Kind = None,
     skip_bad: options.SkipBad = False,
-    max_record_bytes: MaxRecordBytes = MAX_RECORD_BYTES,
+    max_record_bytes: options.MaxRecordBytes = MAX_RECORD_BYTES,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object instead of text.")] = False,
 ) -> None:
     """Show what rollouts hold, what they lack and which flag supplies it."""

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import torch
 from peft import LoraConfig, get_peft_model
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
@@ -58,6 +59,18 @@ def test_an_adapter_folder_is_loaded_onto_its_base(folder, capsys):
     get_peft_model(model, adapter).save_pretrained(folder / "adapter")
     status, out, _ = run(capsys, folder / "healthy.arrow", "--model", folder / "adapter", "--json")
     assert (status, [finding["cause"] for finding in json.loads(out)["findings"]]) == (1, ["weights_differ"])
+
+
+def test_a_record_past_the_limit_is_refused(folder, capsys):
+    (folder / "long.jsonl").write_text(json.dumps({"response": "x" * 200}) + "\n")
+    status, _, err = run(capsys, folder / "long.jsonl", "--model", folder / "model", "--max-record-bytes", 100)
+    assert (status, "more than 100 bytes" in err, "--max-record-bytes" in err) == (2, True, True)
+
+
+def test_attention_is_chosen_as_in_the_trainer(folder, capsys):
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    run(capsys, folder / "absent.jsonl", "--model", folder / "model")
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
 
 
 @pytest.mark.parametrize(
