@@ -68,15 +68,10 @@ def own_state(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
             yield name, tensor
 
 
-def own_tensors(module: nn.Module) -> dict[str, Any]:
-    """The module's parameters and buffers, with those that are `None`."""
-    return module._parameters | module._buffers
-
-
-def plain_attributes(module: nn.Module) -> dict[str, Any]:
-    """The module's attributes apart from its tensors, children, hooks and replaced forward passes."""
-    excluded = {*vars(nn.Module()), "forward", "_old_forward", "_hf_hook", "_compiled_call_impl"}
-    return {name: value for name, value in vars(module).items() if name not in excluded}
+def own_attributes(module: nn.Module) -> dict[str, Any]:
+    """The module's attributes, parameters and buffers, without its children, hooks and replaced forward passes."""
+    excluded = {*vars(nn.Module()), "forward", "_old_forward", "_hf_hook", "_call_impl", "_compiled_call_impl"}
+    return {name: x for name, x in vars(module).items() if name not in excluded} | module._parameters | module._buffers
 
 
 def is_compiled_itself(module: nn.Module) -> bool:
@@ -94,6 +89,11 @@ def is_sharded_by_fsdp(module: nn.Module) -> bool:
 def forward_attribute(module: nn.Module) -> str:
     """Where the module keeps its computation. accelerate's device_map wraps it, to move inputs and weights."""
     return "_old_forward" if hasattr(module, "_hf_hook") else "forward"
+
+
+def call_attribute(module: nn.Module) -> str:
+    """Where the module keeps the function that runs its hooks and its forward pass."""
+    return "_call_impl" if module._compiled_call_impl is None else "_compiled_call_impl"
 
 
 def is_autocast_by_accelerate(module: nn.Module) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from replay.models.internals import forward_attribute
+from replay.models.internals import call_attribute, forward_attribute
 
 _installing = threading.Lock()
 
@@ -76,8 +76,8 @@ def override_behind(attribute: Any) -> Any:
 
 
 class _Replacement(Override):
-    def __init__(self, module: nn.Module, forward: Callable[..., Any]) -> None:
-        super().__init__(module, forward_attribute(module))
+    def __init__(self, module: nn.Module, name: str, forward: Callable[..., Any]) -> None:
+        super().__init__(module, name)
         self._forward = forward
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
@@ -89,7 +89,14 @@ def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Abstract
 
     Unlike a new hook, this also takes effect in a model that has already been compiled.
     """
-    return _Replacement(module, forward).installed()
+    return _Replacement(module, forward_attribute(module), forward).installed()
+
+
+@contextmanager
+def bypassed(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    """Like `replaced_forward`, but the module's hooks do not run either."""
+    with _Replacement(module, call_attribute(module), forward).installed(), replaced_forward(module, forward):
+        yield
 
 
 def own_forward(module: nn.Module) -> Any:

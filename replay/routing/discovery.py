@@ -107,7 +107,7 @@ class Site:
 
     Attributes:
         scopes: The module whose forward pass makes the choice. Several if PEFT keeps copies, one of which runs.
-        blocks: For each scope, the smallest module that holds both it and the experts, short of the decoder layer.
+        blocks: For each scope, what the check on first use runs: the module around it and the experts, if there is one.
         ancestors: Every module from the decoder down to the scopes, wrappers included.
         rule: A registered replacement for the scope's forward pass.
         verify: False if a registration waives the check on first use.
@@ -245,19 +245,17 @@ def _site(layer: int, copies: list[_Found], decoder: nn.Module) -> Site:
     registered = families.registration(first.router)
     in_a_block = len(first.parents) > 1
     chosen_in_block = in_a_block and not registered and not _calls_topk(router_class)
-    blocks = tuple(
-        found.parents[-1] if in_a_block and "experts" in children(found.parents[-1]) else found.router
-        for found in copies
-    )
-    scopes = tuple(found.parents[-1] if chosen_in_block else found.router for found in copies)
-    if chosen_in_block:
-        router_class, blocks = own_class(scopes[0]), scopes
-    pairs = dict(zip(scopes, blocks, strict=True))
+    shows_gates = router_class.__name__ in families.GATES_IN_OUTPUT
+    blocks = {}
+    for found in copies:
+        scope = found.parents[-1] if chosen_in_block else found.router
+        beside_experts = in_a_block and not shows_gates and "experts" in children(found.parents[-1])
+        blocks[scope] = found.parents[-1] if beside_experts else scope
     return Site(
         layer=layer,
-        router_class=router_class,
-        scopes=tuple(pairs),
-        blocks=tuple(pairs.values()),
+        router_class=own_class(next(iter(blocks))),
+        scopes=tuple(blocks),
+        blocks=tuple(blocks.values()),
         ancestors=tuple(dict.fromkeys(module for found in copies for module in found.ancestors)),
         top_k=_size("top_k", first, decoder),
         num_experts=_size("num_experts", first, decoder),

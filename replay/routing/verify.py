@@ -5,9 +5,10 @@ a few extra times, with every token sent to the experts that it likes least. No 
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 from weakref import WeakSet
 
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from replay.models import internals
-from replay.models.overrides import Override
+from replay.models.overrides import Override, bypassed
 from replay.models.wrappers import own_class, wrapped_by
 from replay.routing.choice import Choice
 from replay.routing.families import GATES_IN_OUTPUT, UnsupportedRouter
@@ -37,30 +38,26 @@ def verify_copies(decoder: nn.Module, taps: Sequence[Tap]) -> list[Tap]:
     A copy is on the host and has no hooks, so this needs no collective and no compiled graph or recorder notices it.
     """
     first_of_class = {tap.site.router_class: tap for tap in reversed(taps) if tap.site.verify}
-    unverified = [tap for tap in first_of_class.values() if not any(block in _verified for block in _checked(tap))]
+    unverified = [tap for tap in first_of_class.values() if not any(block in _verified for block in tap.site.blocks)]
     for tap in unverified:
         # Code that we cannot copy or call gets its verdict from the real block, as does a copy that fails.
         with suppress(Exception), torch.device("cpu"), _without_side_effects(nn.Module(), torch.device("cpu")):
             if _fault_of_copy(tap, decoder.config.hidden_size) is None:  # type: ignore[union-attr, arg-type]
-                _verified.update(_checked(tap))
-    return [tap for tap in unverified if _checked(tap)[0] not in _verified]
+                _verified.update(tap.site.blocks)
+    return [tap for tap in unverified if tap.site.blocks[0] not in _verified]
 
 
 def verify_on_first_call(taps: Sequence[Tap], stack: ExitStack) -> None:
     """Check the real blocks inside their next call, when their arguments are known and FSDP has gathered them."""
     for tap in taps:
-        for block in _checked(tap):
+        for block in tap.site.blocks:
             stack.enter_context(_VerifiedForward(block, tap).installed())
-
-
-def _checked(tap: Tap) -> tuple[nn.Module, ...]:
-    return tap.site.scopes if tap.site.router_class.__name__ in GATES_IN_OUTPUT else tap.site.blocks
 
 
 def _fault_of_copy(tap: Tap, width: int) -> str | None:
     torch.default_generator.manual_seed(0)
     copies: dict[nn.Module, nn.Module] = {}
-    block = _random_copy(_checked(tap)[0], copies)
+    block = _random_copy(tap.site.blocks[0], copies)
     scope = copies[tap.site.scopes[0]]
     copied = Tap(replace(tap.site, scopes=(scope,)), Choice(torch.full((_TOKENS, tap.site.top_k), -1), False))
     hidden = torch.randn((1, _TOKENS, width) if "experts" in internals.children(block) else (_TOKENS, width))
@@ -80,16 +77,19 @@ def _random_copy(module: nn.Module, copies: dict[nn.Module, nn.Module]) -> nn.Mo
     copy: nn.Module = object.__new__(own_class(module))
     copies[module] = copy
     nn.Module.__init__(copy)
-    vars(copy).update(internals.plain_attributes(module), training=False)
-    for name, tensor in internals.own_tensors(module).items():
-        vars(copy)[name] = None if tensor is None else _random_like(tensor)
+    vars(copy).update({name: _random_like(x) for name, x in internals.own_attributes(module).items()}, training=False)
     for name, child in module.named_children():
-        is_expert = name in ("experts", "shared_expert", "shared_experts", "shared_mlp")
-        copy.add_module(name, _ConstantExpert(child, 0.0) if is_expert else _random_copy(child, copies))
+        if name in ("experts", "shared_expert", "shared_experts", "shared_mlp"):
+            copy.add_module(name, empty := nn.Module())
+            vars(empty).update(forward=partial(_constant, 0.0), num_experts=getattr(child, "num_experts", None))
+        else:
+            copy.add_module(name, _random_copy(child, copies))
     return copy
 
 
-def _random_like(tensor: Tensor) -> Tensor:
+def _random_like(tensor: Any) -> Any:
+    if not isinstance(tensor, Tensor):
+        return tensor
     if not tensor.is_floating_point():
         return torch.zeros(tensor.shape, dtype=tensor.dtype)
     return torch.randn(tensor.shape) / tensor.shape[-1] ** 0.5 if tensor.ndim > 1 else torch.ones(tensor.shape)
@@ -108,9 +108,12 @@ class _VerifiedForward(Override):
 
     @internals.never_compiled
     def _verify(self, args: Any, kwargs: Any) -> None:
+        def scaled(tensor: Tensor) -> Tensor:
+            return tensor.nan_to_num() * _INPUT_SCALE if tensor.is_floating_point() else tensor
+
         def call() -> Any:
-            scaled = internals.tree_map_only(Tensor, _scaled_copy, (args, kwargs))
-            return self.original(*scaled[0], **scaled[1])
+            copies = internals.tree_map_only(Tensor, scaled, (args, kwargs))
+            return self.original(*copies[0], **copies[1])
 
         if fault := _Probe(self.module, self.tap, call).fault():
             raise UnsupportedRouter(
@@ -119,11 +122,7 @@ class _VerifiedForward(Override):
                 "router_class, forward=...), or pass verify=False there if you have checked it yourself."
             )
         self.pending = False
-        _verified.update(_checked(self.tap))
-
-
-def _scaled_copy(tensor: Tensor) -> Tensor:
-    return tensor.nan_to_num() * _INPUT_SCALE if tensor.is_floating_point() else tensor
+        _verified.update(self.tap.site.blocks)
 
 
 class _Watcher(Choice):
@@ -177,11 +176,11 @@ class _Probe:
             return None
         return torch.stack([effect_of({expert}) for expert in ids.tolist()], dim=1)
 
-    def _run(self, choice: Choice, marked: set[int] | None = None) -> list[Tensor]:
+    def _run(self, choice: Choice, marked: Collection[int] = ()) -> list[Tensor]:
         """The tensors that a fused experts module is called with, or else the ones that the block returns."""
         seen: list[Any] = []
 
-        def stop_here(module: nn.Module, args: Any, kwargs: Any) -> None:
+        def stop_here(*args: Any, **kwargs: Any) -> None:
             seen.append((args, kwargs))
             raise _ReachedExperts
 
@@ -190,11 +189,11 @@ class _Probe:
             stack.callback(setattr, self.tap, "choice", self.tap.choice)
             self.tap.choice = choice
             if isinstance(self.experts, nn.ModuleList):
-                stack.callback(setattr, self.block, "experts", self.experts)
-                outputs = [_MARKER * (expert in (marked or ())) for expert in range(len(self.experts))]
-                self.block.experts = nn.ModuleList(map(_ConstantExpert, self.experts, outputs))
+                for index, expert in enumerate(self.experts):
+                    if expert is not None:  # under expert parallelism, another rank holds it
+                        stack.enter_context(bypassed(expert, partial(_constant, _MARKER * (index in marked))))
             elif self.experts is not None:
-                stack.enter_context(self.experts.register_forward_pre_hook(stop_here, prepend=True, with_kwargs=True))
+                stack.enter_context(bypassed(self.experts, stop_here))
             read = GATES_IN_OUTPUT.get(self.tap.site.router_class.__name__)
             seen.append(read(self.call()) if read else self.call())
         return [leaf for leaf in internals.tree_leaves(seen) if isinstance(leaf, Tensor)]
@@ -222,17 +221,8 @@ class _ReachedExperts(Exception):
     pass
 
 
-class _ConstantExpert(nn.Module):
-    def __init__(self, expert: nn.Module, value: float) -> None:
-        super().__init__()
-        vars(self).update(_expert=expert, _value=value)
-
-    def __getattr__(self, name: str) -> Any:
-        """A block may read an expert's weights, to learn their dtype or device."""
-        return getattr(vars(self).get("_expert"), name)
-
-    def forward(self, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
-        return torch.full_like(hidden_states, self._value)
+def _constant(value: float, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
+    return torch.full_like(hidden_states, value)
 
 
 @contextmanager

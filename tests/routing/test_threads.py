@@ -12,6 +12,7 @@ from replay.models.overrides import replaced_forward
 from replay.routing import force_routes, record_routes
 from tests.models import tiny_model
 from tests.routing.helpers import assert_identical, logits_of, loss_of, random_routes, random_tokens, take_gradients
+from tests.routing.remote_code import TomorrowBlock, XverseBlock, model_with
 
 TOKENS = random_tokens()
 
@@ -58,6 +59,21 @@ def test_an_ordinary_pass_in_another_thread_is_stock_and_is_not_recorded(other, 
         assert not torch.allclose(logits_of(model, TOKENS), stock)
         torch.testing.assert_close(other.submit(logits_of, model, TOKENS).result(), stock)
     assert_identical(run.routes, routes)
+
+
+@pytest.mark.parametrize("block", [XverseBlock, TomorrowBlock])
+def test_another_thread_keeps_the_real_experts_while_remote_code_is_checked(block, other):
+    model, seen, mine = model_with(block), [], threading.get_ident()
+    stock, mlp = logits_of(model, TOKENS), model.model.layers[0].mlp
+
+    def run_beside(*_):
+        if threading.get_ident() == mine:
+            seen.append(other.submit(logits_of, model, TOKENS).result())
+
+    with next(mlp.children()).register_forward_pre_hook(run_beside):
+        forced_logits(model, 1)
+    assert len(seen) > 1
+    assert_identical(seen, [stock] * len(seen))
 
 
 def test_a_block_may_open_in_the_middle_of_another_threads_backward(model, other):
