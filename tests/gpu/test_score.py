@@ -7,13 +7,15 @@ import pytest
 import torch
 
 import replay
+from benchmarks.timing import sized
 from replay.scoring import attention
 from replay.scoring.layouts import pack_shared
 from tests.models import tiny_model
 from tests.rollout_factory import dense_logprobs, gradients, sample_experiences
-from tests.scoring.test_kernels import attention_by_sequence
+from tests.scoring.test_kernels import attention_by_sequence, flash_calls  # noqa: F401
 
 pytestmark = pytest.mark.gpu
+DEVICE_KIND = sized("gpu", "cpu")
 
 
 @pytest.fixture(scope="module")
@@ -24,27 +26,32 @@ def batch():
 @pytest.mark.parametrize("window", [None, 4])
 @pytest.mark.parametrize("block", [3, 2048])
 @pytest.mark.parametrize("layout", ["padded", "packed", "shared"])
-def test_every_layout_equals_the_cpu_reference(monkeypatch, batch, layout, block, window):
-    monkeypatch.setitem(attention._BLOCK_TOKENS, "gpu", block)
+def test_every_layout_equals_the_cpu_reference(monkeypatch, batch, layout, block, window, device):
+    monkeypatch.setitem(attention._BLOCK_TOKENS, DEVICE_KIND, block)
     reference, model = (tiny_model("mixtral", sliding_window=window) for _ in range(2))
-    expected, logprobs = dense_logprobs(reference, batch), replay.score(model.cuda(), batch, layout=layout).logprobs
+    expected = dense_logprobs(reference, batch)
+    logprobs = replay.score(model.to(device), batch, layout=layout).logprobs
     close = {"atol": 1e-4, "rtol": 1e-3, "check_device": False, "check_dtype": False}
     torch.testing.assert_close(logprobs, expected, **close)
     torch.testing.assert_close(gradients(model, logprobs), gradients(reference, expected), **close)
 
 
-@pytest.mark.parametrize("window", [None, 100])
+@pytest.mark.parametrize("window", [None, sized(100, 10)])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(
     ("heads", "key_heads", "width", "value_width"), [(16, 8, 64, 64), (32, 4, 128, 128), (4, 4, 192, 128)]
 )
-def test_one_flash_call_equals_float64_attention(monkeypatch, heads, key_heads, width, value_width, dtype, window):
-    pack = pack_shared(
-        [np.repeat([row // 4, 2 + row], [300, length]) for row, length in enumerate([1, 700, 40, 129] * 2)]
-    )
+def test_one_flash_call_equals_float64_attention(
+    request, monkeypatch, heads, key_heads, width, value_width, dtype, window, device
+):
+    if device.type == "cpu":
+        request.getfixturevalue("flash_calls")
+        monkeypatch.setattr(attention, "_FLASH_DTYPES", (dtype,))
+    prompt, lengths = sized((300, [1, 700, 40, 129]), (30, [1, 70, 4, 13]))
+    pack = pack_shared([np.repeat([row // 4, 2 + row], [prompt, length]) for row, length in enumerate(lengths * 2)])
     shapes = [(heads, len(pack), width), (key_heads, len(pack), width), (key_heads, len(pack), value_width)]
-    states = [torch.randn(1, *shape, dtype=dtype, device="cuda", requires_grad=True) for shape in shapes]
-    tree = attention.TreeAttention(pack, window, states[0].device)
+    states = [torch.randn(1, *shape, dtype=dtype, device=device, requires_grad=True) for shape in shapes]
+    tree = attention.TreeAttention(pack, window, device)
     monkeypatch.setattr(tree, "in_blocks", lambda *_, **__: pytest.fail("Flash was not used"))
     attended, exact = tree.attend(*states, enable_gqa=True), attention_by_sequence(pack, window, *states)
     upstream = torch.randn_like(attended)
@@ -80,10 +87,10 @@ def test_qwen3_next_packs_with_its_kernels():
     torch.testing.assert_close(packed.logprobs, padded.logprobs, atol=0.05, rtol=0)
 
 
-def test_bf16_autocast_takes_the_fused_kernels(monkeypatch, batch):
-    monkeypatch.setitem(attention._BLOCK_TOKENS, "gpu", 3)
-    model = tiny_model("mixtral").cuda()
-    with torch.autocast("cuda", dtype=torch.bfloat16):
+def test_bf16_autocast_takes_the_fused_kernels(monkeypatch, batch, device):
+    monkeypatch.setitem(attention._BLOCK_TOKENS, DEVICE_KIND, 3)
+    model = tiny_model("mixtral").to(device)
+    with torch.autocast(device.type, dtype=torch.bfloat16):
         shared, padded = (replay.score(model, batch, layout=layout) for layout in ("shared", "padded"))
     torch.testing.assert_close(shared.logprobs, padded.logprobs, atol=0.05, rtol=0)
     assert shared.metrics["fallback/torch_kernels"] == 0
@@ -91,19 +98,19 @@ def test_bf16_autocast_takes_the_fused_kernels(monkeypatch, batch):
 
 @pytest.mark.parametrize("block", [3, 2048])
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_a_checkpointed_bf16_model_gives_the_cpus_gradients(monkeypatch, batch, reentrant, block):
-    monkeypatch.setitem(attention._BLOCK_TOKENS, "gpu", block)
-    model = tiny_model("mixtral", dtype=torch.bfloat16).cuda().train()
+def test_a_checkpointed_bf16_model_gives_the_cpus_gradients(monkeypatch, batch, reentrant, block, device):
+    monkeypatch.setitem(attention._BLOCK_TOKENS, DEVICE_KIND, block)
+    model = tiny_model("mixtral", dtype=torch.bfloat16).to(device).train()
     reference = tiny_model("mixtral", dtype=torch.bfloat16).float()
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     assert_near_the_cpu(model, reference, batch, "shared")
 
 
-def test_no_code_of_ours_waits_for_the_device_in_a_micro_batch(batch):
-    model, waits = tiny_model("mixtral", dtype=torch.bfloat16).cuda(), []
+def test_no_code_of_ours_waits_for_the_device_in_a_micro_batch(batch, device, on_waiting):
+    model, waits = tiny_model("mixtral", dtype=torch.bfloat16).to(device), []
 
     def micro_batch():
-        on_device = batch.to("cuda")
+        on_device = batch.to(device)
         advantages = on_device.rewards - 0.5
         logprobs = replay.score(model, on_device).logprobs
         replay.policy_loss(logprobs, on_device.sampler_logprobs, advantages, on_device.mask).loss.backward()
@@ -117,9 +124,6 @@ def test_no_code_of_ours_waits_for_the_device_in_a_micro_batch(batch):
     with warnings.catch_warnings():
         warnings.simplefilter("always")
         warnings.showwarning = note_the_caller
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
+        with on_waiting("warn"):
             micro_batch()
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
     assert waits == []
