@@ -3,8 +3,9 @@
 import json
 from pathlib import Path
 
+import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
 
 from replay.models.loading import fp32_names
 
@@ -29,6 +30,8 @@ DENSE_CONFIG = {
 
 def tiny_model(family="qwen3_moe", *, dtype=torch.float32, seed=0, **overrides):
     """A causal LM in eval mode. A family that is not a known MoE is built as a dense model."""
+    if family in MOE_CONFIGS and family not in CONFIG_MAPPING:
+        pytest.skip(f"this version of transformers has no {family}")
     config = AutoConfig.for_model(family, **{**MOE_CONFIGS.get(family, DENSE_CONFIG), **overrides})
     # grouped_mm has no float64 kernel.
     options = {"experts_implementation": "eager"} if dtype == torch.float64 and family in MOE_CONFIGS else {}
