@@ -1,5 +1,6 @@
 """The table in docs/families.md is made from the catalog. `python -m tests.families.test_docs` rewrites it."""
 
+from collections import defaultdict
 from pathlib import Path
 
 from tests.families.catalog import FAMILIES, MULTIMODAL_CONFIGS
@@ -9,10 +10,11 @@ START, END = "<!-- table: start -->\n", "<!-- table: end -->\n"
 
 
 def current_page():
-    rows = ["| Model type | Gate weights | Head | Notes |", "|---|---|---|---|"]
+    alike = defaultdict(list)
     for name, family in sorted(FAMILIES.items()):
-        label = f"`{name}`" + " †" * (name in MULTIMODAL_CONFIGS)
-        rows.append(f"| {label} | {family.gating} | {family.head} | {family.note} |")
+        alike[str(family.gating), family.head, family.note].append(f"`{name}`" + " †" * (name in MULTIMODAL_CONFIGS))
+    rows = ["| Model types | Gate weights | Head | Notes |", "|---|---|---|---|"]
+    rows += [f"| {', '.join(names)} | {' | '.join(columns)} |" for columns, names in alike.items()]
     before, _, rest = PAGE.read_text(encoding="utf-8").partition(START)
     return before + START + "\n".join(rows) + "\n" + END + rest.partition(END)[2]
 
