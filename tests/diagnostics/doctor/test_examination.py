@@ -173,7 +173,7 @@ def test_a_file_in_which_only_some_samples_have_routes_is_examined(tmp_path):
             choice["routed_experts"] = each.routed_experts.tolist() if number else None
             request = {"token_ids": ids[:4], "sampling_params": {"temperature": 1.0}}
             print(json.dumps({"request": request, "response": {"choices": [choice]}}), file=file)
-    with pytest.raises(ReplayError, match="routes"):
+    with pytest.raises(ReplayError, match="routed_experts is missing, although other samples have it"):
         replay.load(tmp_path / "mixed.jsonl")
     samples = doctor(model, tmp_path / "mixed.jsonl").samples
     assert [sample.route_disagreement is None for sample in samples] == [True, False]
