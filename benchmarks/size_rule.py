@@ -11,7 +11,7 @@ from benchmarks import head_workloads as heads
 from benchmarks.head import DENSE, against
 from benchmarks.timing import Row, side_by_side, sized
 from replay.logprobs import restricted
-from replay.logprobs.plan import Plan
+from replay.logprobs.plan import SupportPlan
 from replay.rollouts import Support
 
 
@@ -26,7 +26,7 @@ def costs(device: torch.device) -> Iterator[Row]:
     """Time per gathered member over time per entry of a matrix product."""
     rows, vocabulary, size = sized((2048, 4096, 256) if device.type == "cpu" else (8192, 131_072, 512), (64, 512, 8))
     work = uniform_workload(rows, vocabulary, size, device)
-    plan = Plan(work.tokens, work.support, np.ones(rows, dtype=bool), vocabulary, device)
+    plan = SupportPlan(work.tokens, work.support, np.ones(rows, dtype=bool), vocabulary, device)
     upstream, inputs = torch.randn(rows * size, device=device), (work.hidden, work.weight, plan.restricted)
 
     def gathered() -> torch.Tensor:

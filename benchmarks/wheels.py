@@ -48,8 +48,9 @@ def download(python: str, also: Iterable[str]) -> None:
 
 def install() -> None:
     shutil.rmtree(UNPACKED, ignore_errors=True)
-    present = {_canonical(each.name) for each in distributions()}
-    if lacking := [each for each in WHEELS.glob("*.whl") if _canonical(each.name.partition("-")[0]) not in present]:
+    # Another version will not do: the image's may be older than our wheels require.
+    present = tuple(f"{_canonical(each.name).replace('-', '_')}-{each.version}-" for each in distributions())
+    if lacking := [each for each in WHEELS.glob("*.whl") if not each.name.lower().startswith(present)]:
         _pip("install", "--no-index", "--no-compile", "--no-cache-dir", f"--target={UNPACKED}", *map(str, lacking))
 
 

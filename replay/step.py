@@ -92,7 +92,7 @@ class UpdateRule:
 
     @torch.no_grad()
     def denominators(self, model: nn.Module, micro_batches: Iterable[MicroBatch], given: Totals) -> Denominators:
-        """A collective. Self-normalised weights and shrinking denominators cost a pass over the whole update."""
+        """Find what the loss divides by. A collective; a recipe that `needs_prepass` costs a pass over the update."""
         if not self.recipe.needs_prepass:
             return Denominators(given, given)
         scored = ((micro, self._training_score(model, micro.batch).logprobs) for micro in micro_batches)

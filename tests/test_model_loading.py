@@ -14,7 +14,7 @@ from tests.models import MOE_CONFIGS, randomise, tiny_model
 
 IDS = torch.arange(5, 17)[None]
 SELECTION_BIASES = ("e_score_correction_bias", "expert_bias", "balancing_biases")
-QUICK = ("minimax_m2", "laguna", "gpt_oss", "hunyuan_v1_moe")
+QUICK = ("minimax_m2", "laguna", "gpt_oss", "hunyuan_v1_moe", "longcat_flash")
 
 
 @pytest.mark.parametrize(
@@ -31,6 +31,7 @@ def test_a_bf16_load_keeps_the_fp32_names_unrounded_and_runs(family, tmp_path):
     multimodal = family not in MOE_CONFIGS or hasattr(saved.config, "vision_config")
     model = load_model(str(tmp_path), dtype=torch.bfloat16, multimodal=multimodal)
     kept = {name: tensor for name, tensor in model.state_dict().items() if tensor.dtype == torch.float32}
+    assert all(name in kept for name in weights if name.endswith("router.classifier.weight"))
     assert biases <= set(kept) == fp32_names(saved)
     assert all(torch.equal(tensor, weights[name]) for name, tensor in kept.items())
     assert model(input_ids=IDS, use_cache=False).logits.isfinite().all()

@@ -39,7 +39,7 @@ class _Observed:
             self._routing = differs[: len(routes)], (routes[..., 0] >= 0).any(dim=1, keepdim=True), has_router
 
     def tokens(self, decode: Decode | None, number: int, replayed: bool) -> ScoredTokens:
-        """`number` names a sample that has no origin. `replayed` says whether its routes were forced."""
+        """Describe the sample token by token. `number` names it if it has no origin; `replayed`: routes were forced."""
         return ScoredTokens(
             origin=self._origin or f"sample {number}",
             reward=self._reward,

@@ -11,7 +11,7 @@ from einops import repeat
 from torch import Tensor
 
 from replay.errors import ReplayError
-from replay.logprobs.plan import Plan
+from replay.logprobs.plan import SupportPlan
 from replay.logprobs.scorer import Logprobs, Scorer
 from replay.logprobs.self_check import kernels_usable
 from replay.logprobs.shaping import LogitAdjustments, Shaping, Truncation
@@ -74,7 +74,7 @@ def token_logprobs(
     _check_rows("logits", "V", logits, tokens)
     _check_row_counts(tokens, support=support, adjustments=adjustments, truncation=truncation)
     restricts = _restricts(tokens, support, restrict, replayed)
-    plan = Plan(tokens.reshape(-1), support, restricts, logits.shape[-1], logits.device)
+    plan = SupportPlan(tokens.reshape(-1), support, restricts, logits.shape[-1], logits.device)
     scale = _inverse_temperatures(temperature, tokens.shape, compute_dtype(logits), logits.device)
     shaping = Shaping(logit_transform, None if adjustments is None else adjustments.to(logits.device), scale)
     use_kernels = kernels_usable(logits.device, logits.dtype, logits.dtype)
@@ -119,7 +119,7 @@ def linear_logprobs(
     _check_head(hidden, weight, bias, tokens)
     _check_row_counts(tokens, support=support, adjustments=adjustments, truncation=truncation)
     restricts = _restricts(tokens, support, restrict, replayed)
-    plan = Plan(tokens.reshape(-1), support, restricts, len(weight), hidden.device)
+    plan = SupportPlan(tokens.reshape(-1), support, restricts, len(weight), hidden.device)
     scale = _inverse_temperatures(temperature, tokens.shape, compute_dtype(hidden, weight), hidden.device)
     shaping = Shaping(logit_transform, None if adjustments is None else adjustments.to(hidden.device), scale)
     use_kernels = kernels_usable(hidden.device, hidden.dtype, weight.dtype, weight.shape[1])

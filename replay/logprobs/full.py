@@ -12,7 +12,7 @@ from torch.autograd.function import once_differentiable
 from replay.errors import warn_once
 from replay.logprobs.plan import Picks
 from replay.logprobs.shaping import Shaping, Truncation
-from replay.logprobs.sources import ALL, LinearHead, Source, spans, spread, tile_elements, tile_width
+from replay.logprobs.sources import ALL, ProjectedLogits, Source, spans, spread, tile_elements, tile_width
 from replay.logprobs.tiles import LOWEST, GradientTerms, write_picks
 from replay.precision import without_autocast
 
@@ -186,7 +186,7 @@ class _Sweep:
 
     def frozen_head_gradient(self, unpicked: Tensor, terms: GradientTerms) -> Tensor:
         """The hidden states' gradient: what flows through each row's one pick, and through its other logits."""
-        assert isinstance(self.source, LinearHead)
+        assert isinstance(self.source, ProjectedLogits)
         head, ids, grad_picks = self.source, self.picks.ids, terms.of_picks
         weight = head.weight.index_select(0, ids).to(head.dtype)
         if not self.job.shaping.is_identity:
@@ -202,7 +202,7 @@ class _Sweep:
 
         Leaving the pick out avoids a cancellation when its probability is near 1.
         """
-        assert isinstance(self.source, LinearHead)
+        assert isinstance(self.source, ProjectedLogits)
         zeros = torch.zeros_like(peak)
         terms = GradientTerms(self.scale, peak, zeros, torch.ones_like(peak), None, zeros)
         unpicked.mul_(((old_peak - peak) * self.scale).exp()[:, None])

@@ -23,7 +23,7 @@ class Picks:
     offsets: Tensor  # [R + 1]
     owners: Tensor  # [P] indexes into `rows`
     ids: Tensor  # [P]
-    slots: Tensor  # [P] see `Plan`
+    slots: Tensor  # [P] see `SupportPlan`
     host_offsets: np.ndarray
 
     def block(self, rows: slice) -> "Picks":
@@ -42,7 +42,7 @@ class Picks:
         return torch.segment_reduce(values.double(), "sum", offsets=self.offsets, unsafe=True).to(values.dtype)
 
 
-class Plan:
+class SupportPlan:
     """Sorts N rows into three kinds: restricted to their support, free (a support of one), and full-vocabulary.
 
     Results land in a table of M + N slots: one per member of the support, then one per row for a sampled token that

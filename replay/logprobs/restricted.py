@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from replay.logprobs.plan import Picks, offsets_of
-from replay.logprobs.sources import LinearHead, spans, tile_elements, tile_width
+from replay.logprobs.sources import ProjectedLogits, spans, tile_elements, tile_width
 from replay.logprobs.tiles import LOWEST, read_picks, write_picks
 from replay.models.internals import embedding_bag_weight_gradient
 from replay.precision import compute_dtype, without_autocast
@@ -65,7 +65,7 @@ class MultipliedLogits(torch.autograd.Function):
         width = tile_width(len(picks.rows), hidden.device, at_least=ENTRIES_PER_MEMBER * len(picks.ids))
         ctx.picks, ctx.tiles = picks, spans(len(weight), width)
         ctx.save_for_backward(hidden, weight)
-        head = LinearHead(picks.rows, hidden, weight)
+        head = ProjectedLogits(picks.rows, hidden, weight)
         logits = hidden.new_empty(len(picks.ids), dtype=head.dtype)
         for columns in ctx.tiles:
             read_picks(head.tile(columns), columns, picks, logits)
@@ -74,7 +74,7 @@ class MultipliedLogits(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        head = LinearHead(ctx.picks.rows, *ctx.saved_tensors)
+        head = ProjectedLogits(ctx.picks.rows, *ctx.saved_tensors)
         head.start_backward(ctx.needs_input_grad)
         grad = grad.to(head.gradient_dtype)
         with without_autocast(grad.device):

@@ -12,9 +12,9 @@ from torch import Tensor
 from replay.errors import ReplayError
 from replay.logprobs import restricted, tiles
 from replay.logprobs.full import Foresee, FullScores, FullSoftmax
-from replay.logprobs.plan import Picks, Plan
+from replay.logprobs.plan import Picks, SupportPlan
 from replay.logprobs.shaping import Shaping, Truncation
-from replay.logprobs.sources import GivenLogits, LinearHead, Source, unravel
+from replay.logprobs.sources import GivenLogits, ProjectedLogits, Source, unravel
 from replay.precision import without_autocast
 from replay.transfer import to_device
 
@@ -50,7 +50,7 @@ class Scorer:
     """One call's checked arguments."""
 
     shape: torch.Size
-    plan: Plan
+    plan: SupportPlan
     shaping: Shaping
     truncation: Truncation | None
     entropy_grad: bool
@@ -71,7 +71,7 @@ class Scorer:
         with without_autocast(hidden.device):
             picks = self.plan.restricted
             over_supports = None if picks is None else self._restricted(hidden, weight, bias, picks)
-            return self._assemble(over_supports, self._full(LinearHead, foresee, hidden, weight, bias))
+            return self._assemble(over_supports, self._full(ProjectedLogits, foresee, hidden, weight, bias))
 
     @property
     def _kernels(self) -> ModuleType:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from replay.errors import warn_once
-from replay.logprobs.plan import Plan
+from replay.logprobs.plan import SupportPlan
 from replay.logprobs.scorer import Scorer
 from replay.logprobs.shaping import Shaping
 
@@ -53,7 +53,7 @@ def _compare(device: torch.device, hidden_dtype: torch.dtype, weight_dtype: torc
     random = np.random.default_rng(0)
     rows = [[0, *(1 + random.choice(_VOCABULARY - 1, size, replace=False))][:size] for size in _SIZES * _REPEATS]
     tokens = torch.tensor([row[-1] if row else _VOCABULARY - 1 for row in rows])
-    plan = Plan(tokens, Support.from_rows(rows), np.ones(len(rows), dtype=bool), _VOCABULARY, device)
+    plan = SupportPlan(tokens, Support.from_rows(rows), np.ones(len(rows), dtype=bool), _VOCABULARY, device)
 
     def normal(*shape: int, std: float = 1.0, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.from_numpy(std * random.standard_normal(shape, dtype=np.float32)).to(device, dtype)

@@ -67,7 +67,7 @@ class GivenLogits:
         return (self._grad,)
 
 
-class LinearHead:
+class ProjectedLogits:
     """`hidden[rows] @ weight.T + bias`, and its gradients."""
 
     def __init__(self, rows: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:
@@ -135,4 +135,4 @@ def spread(grad_rows: Tensor, rows: Tensor, hidden: Tensor) -> Tensor:
     return grad_rows if len(rows) == len(hidden) else torch.zeros_like(hidden).index_copy_(0, rows, grad_rows)
 
 
-Source = GivenLogits | LinearHead
+Source = GivenLogits | ProjectedLogits

@@ -22,7 +22,7 @@ _LOG_PROBABILITY_STARTS = tuple(math.log(start) for start in PROBABILITY_STARTS)
 
 
 def mismatch_metrics(m: Mismatch, scratch: Tensor) -> Metrics:
-    """`scratch` is a [B, C] buffer to overwrite."""
+    """Compute the `mismatch/` metrics. `scratch` is a [B, C] buffer to overwrite."""
     excess = torch.add(m.k3, m.log_ratio, out=scratch)  # ratio - 1 without the cancellation
     ratios = [m.ratio.sum(), dot(m.ratio, m.ratio), excess.sum(), dot(excess, excess)]
     ratios += [least(m.ratio, m.live, scratch), greatest(m.ratio)]

@@ -116,9 +116,9 @@ def is_stateful(model: Any) -> bool:
     return getattr(model, "_is_stateful", False)
 
 
-def fp32_patterns(model: Any) -> list[str]:
-    """Patterns for the names of the tensors that `from_pretrained` keeps in fp32 under bf16."""
-    return list(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+def fp32_patterns(model: Any, *, under_fp16: bool = False) -> list[str]:
+    """Patterns for the names of the tensors that `from_pretrained` keeps in fp32 under bf16, or only under fp16."""
+    return list(getattr(model, "_keep_in_fp32_modules" if under_fp16 else "_keep_in_fp32_modules_strict", None) or ())
 
 
 @contextmanager

@@ -31,7 +31,7 @@ def fp32_names(model: nn.Module) -> set[str]:
     with torch.device("meta"):
         half = from_config(own_class(stock), copy.deepcopy(stock.config), torch.bfloat16)
     patterns = fp32_patterns(half)
-    return selection_biases(half) | {
+    return _deciding_routes(half) | {
         name
         for name, tensor in half.state_dict().items()
         if tensor.dtype == torch.float32 or (tensor.is_floating_point() and any(re.search(p, name) for p in patterns))
@@ -53,7 +53,11 @@ def selection_biases(model: nn.Module) -> set[str]:
     }
 
 
-_selection_biases = selection_biases
+def _deciding_routes(model: nn.Module) -> set[str]:
+    """The selection biases, and the routers' tensors that transformers would spare only under fp16, as LongCat's."""
+    patterns = fp32_patterns(model, under_fp16=True)
+    in_routers = filter(_IN_A_ROUTER.search, model.state_dict())
+    return selection_biases(model) | {name for name in in_routers if any(re.search(p, name) for p in patterns)}
 
 
 def load_model(
@@ -91,7 +95,7 @@ def load_model(
             if has_wrapper and multimodal
             else transformers.AutoModelForCausalLM
         )
-        with also_loaded_in_fp32(selection_biases):
+        with also_loaded_in_fp32(_deciding_routes):
             model, report = auto.from_pretrained(
                 base,
                 revision=base_revision,

@@ -117,7 +117,7 @@ def test_a_bf16_head_loses_little_by_summing_its_blocks(no_warning):
 @pytest.mark.parametrize(("size", "hint"), [(0, clipped), (0, None), (40, None)], ids=["hinted", "recomputed", "wide"])
 def test_the_half_precision_products_of_a_gpu(monkeypatch, no_warning, size, hint):
     """A CPU has no product of bf16 operands with an fp32 result, so one is put in its place."""
-    start, mm, addmm, used = sources.LinearHead.__init__, torch.mm, torch.addmm, set()
+    start, mm, addmm, used = sources.ProjectedLogits.__init__, torch.mm, torch.addmm, set()
 
     def as_on_a_gpu(head, *args):
         start(head, *args)
@@ -132,7 +132,7 @@ def test_the_half_precision_products_of_a_gpu(monkeypatch, no_warning, size, hin
 
     case = random_case([size] * 60, dtype=torch.bfloat16)
     expected = torch.autograd.grad(clipped(case.expected()[0]), case.leaves)
-    monkeypatch.setattr(sources.LinearHead, "__init__", as_on_a_gpu)
+    monkeypatch.setattr(sources.ProjectedLogits, "__init__", as_on_a_gpu)
     monkeypatch.setattr(torch, "mm", widening(mm))
     monkeypatch.setattr(torch, "addmm", widening(addmm))
     ours = torch.autograd.grad(clipped(case.score(loss_hint=hint).logprobs), case.leaves)

@@ -24,6 +24,7 @@ SAVED = {
     "windows.csv": "\ufeff" + CLEAN.replace("\n", "\r\n"),
     "trailing.csv": 'prompt,answer\n"Capital, of France?",Paris,\nAgent?,007,,\n',
     "semicolons.csv": "prompt;answer\nCapital, of France?;Paris\nAgent?;007\n",
+    "commas_in_header.csv": "prompt;answer (a, b, c)\nCapital, of France?;Paris\nAgent?;007\n",
     "tabs.csv": "prompt\tanswer\nCapital, of France?\tParis\nAgent?\t007\n",
     "tabs.tsv": "prompt\tanswer\nCapital, of France?\tParis\nAgent?\t007\n",
     "blank_rows.csv": ",\n\n" + CLEAN.replace("Agent", ",\n\nAgent") + ",\n",
@@ -79,12 +80,20 @@ def test_json_keeps_each_rows_own_types_and_keys_however_late_they_come(tmp_path
         (b"prompt,answer,answer\na,1,2\n", "names 'answer' twice"),
         ("prompt\ncaf\u00e9\n".encode("cp1252"), "Save it as UTF-8"),
         (b"question,answer\na,1\n", "data.prompt_column to one of: question, answer"),
+        (b"question,answer\na,1\nb,prompt\nc,3\n", "line 3, inside a table.* one of: question, answer"),
     ],
 )
 def test_an_ambiguous_file_is_refused_with_its_cause(tmp_path, content, message):
     (tmp_path / "p.csv").write_bytes(content)
     with pytest.raises(ReplayError, match=message):
         open_prompts(tmp_path / "p.csv")
+
+
+def test_a_line_past_the_limit_is_refused(tmp_path):
+    (tmp_path / "p.csv.gz").write_bytes(gzip.compress(b"prompt\n" + b"a" * 5000))
+    assert len(open_prompts(tmp_path / "p.csv.gz", max_record_bytes=5000)) == 1
+    with pytest.raises(ReplayError, match=r"line 2 takes more than 4,999 bytes.*data\.max_record_bytes"):
+        open_prompts(tmp_path / "p.csv.gz", max_record_bytes=4999)
 
 
 def test_parquet_adds_no_nulls(tmp_path):

@@ -62,7 +62,7 @@ class DataConfig(Section):
     sampled_with: dict[str, Any] | None = None
     """Sampling settings of recorded rollouts that lack their request, such as {temperature: 0.7}."""
     max_record_bytes: int = Field(default=MAX_RECORD_BYTES, ge=1)
-    """A record of the recorded rollouts that is larger than this, once decompressed, is refused."""
+    """A recorded rollout or a line of a prompt file that is larger than this, once decompressed, is refused."""
     prompts: str | None = None
     """A data set: a hub name, a saved folder, or a JSON, JSONL, CSV, TSV or Parquet file."""
     subset: str | None = None

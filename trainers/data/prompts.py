@@ -27,7 +27,8 @@ class Prompts:
         self._config = config
         self._tokenizer = tokenizer
         self._renderer = Renderer(tokenizer, config.template_options)
-        columns, self._rows, self._is_arrow = read_table(name, config.subset, split, config.prompt_column)
+        table = read_table(name, config.subset, split, config.prompt_column, config.max_record_bytes)
+        columns, self._rows, self._is_arrow = table
         if len(self._rows) == 0:
             raise ReplayError(f"{name} has no rows.")
         named = [column for column in columns if column == config.prompt_column]

@@ -1,11 +1,11 @@
 """Reads a data set's rows. A text file's values stay as they were typed, where Arrow or pandas would retype them."""
 
 import csv
-import io
 import json
 import re
 import sys
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,11 +17,11 @@ Row = dict[str, Any]
 _JSON, _CSV = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv", ".txt")
 _SUFFIXES = (*_JSON, *_CSV, ".parquet")
 _SEPARATORS = ",;\t|"
-_JSON_SPACE = re.compile(r"\s*")
+_JSON_SPACE = re.compile(r"[\s\ufeff]*")
 
 
-class Table(NamedTuple):
-    """If `is_arrow`, the rows are a `datasets.Dataset`, which gives a nested key of any row to all, as a null."""
+class PromptTable(NamedTuple):
+    """A data set's rows. With `is_arrow` they are a `datasets.Dataset`, which fills missing nested keys with nulls."""
 
     columns: list[str]
     rows: Sequence[Row]
@@ -39,21 +39,22 @@ def check_prompt_file(name: str) -> None:
         raise ReplayError(f"{name} has no rows.")
 
 
-def read_table(name: str, subset: str | None, split: str, prompt_column: str) -> Table:
+def read_table(name: str, subset: str | None, split: str, prompt_column: str, limit: int) -> PromptTable:
+    """Open a data set. A text file with a line of more than `limit` characters is refused."""
     check_prompt_file(name)
     with located(f"Cannot open the prompts {name}"):
         try:
             source = _open(name, subset, split)
             if not isinstance(source, list):
-                return Table(source.column_names, source, is_arrow=True)
-            rows = [row for file in source for row in _read(file, prompt_column)]
+                return PromptTable(source.column_names, source, is_arrow=True)
+            rows = [row for file in source for row in _read(file, prompt_column, limit)]
         except ReplayError:
             raise
         except UnicodeError:
             raise ReplayError('it is not UTF-8 text. Save it as UTF-8, which spreadsheets call "CSV UTF-8".') from None
         except Exception as error:  # datasets raises many types for a bad name or file, and wraps the telling one.
             raise ReplayError(f"{error.__cause__ or error!r} (split {split})") from None
-    return Table(list(dict.fromkeys(key for row in rows for key in row)), rows, is_arrow=False)
+    return PromptTable(list(dict.fromkeys(key for row in rows for key in row)), rows, is_arrow=False)
 
 
 def _suffix(path: Path) -> str | None:
@@ -78,14 +79,17 @@ def _open(name: str, subset: str | None, split: str) -> Any:
     return datasets.load_dataset(name, subset, split=split)
 
 
-def _read(path: Path, prompt_column: str) -> Iterator[Row]:
+def _read(path: Path, prompt_column: str, limit: int) -> Iterator[Row]:
     import fsspec
 
     compression = fsspec.utils.infer_compression(path.name.lower())
-    with fsspec.filesystem("file").open(str(path), "rb", compression=compression) as file:
-        data = file.read()
-    text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data))  # UTF-8, UTF-16 or UTF-32
-    return _csv_rows(list(text), prompt_column) if _suffix(path) in _CSV else _json_rows(text.read(), prompt_column)
+    opened, lines = partial(fsspec.filesystem("file").open, str(path), compression=compression), list[str]()
+    with opened("rb") as start, opened("r", encoding=json.detect_encoding(start.read(4))) as text:
+        while line := text.readline(limit + 1):
+            lines.append(line)
+            if len(line) > limit:
+                raise ReplayError(f"line {len(lines)} takes more than {limit:,} bytes. Raise data.max_record_bytes.")
+    return _csv_rows(lines, prompt_column) if _suffix(path) in _CSV else _json_rows("".join(lines), prompt_column)
 
 
 def _csv_rows(lines: list[str], prompt_column: str) -> Iterator[Row]:
@@ -93,7 +97,8 @@ def _csv_rows(lines: list[str], prompt_column: str) -> Iterator[Row]:
     names_it = re.compile(rf'(^|[{_SEPARATORS}]) *"? *{re.escape(prompt_column)} *"? *($|[{_SEPARATORS}])', re.I)
     start = next((number for number, line in enumerate(lines) if names_it.search(line)), 0)
     header = lines[start].replace('"', "") if lines else ""
-    separator = max(_SEPARATORS, key=header.count)
+    beside = "".join(found.groups()) if (found := names_it.search(header)) else ""
+    separator = beside[0] if beside else max(_SEPARATORS, key=header.count)
     csv.field_size_limit(sys.maxsize)
     reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=f"{separator} " in header, strict=True)
     try:
@@ -101,6 +106,12 @@ def _csv_rows(lines: list[str], prompt_column: str) -> Iterator[Row]:
         if repeated := sorted({name for name in names if name and names.count(name) > 1}):
             raise ReplayError(f"its header names {repeated[0]!r} twice. Rename one.")
         width = max((number for number, name in enumerate(names, 1) if name), default=0)
+        above = list(csv.reader(lines[:start], delimiter=separator))
+        if len(above) > 1 < width and all(sum(map(bool, cells)) == width for cells in above):
+            raise ReplayError(
+                f"{prompt_column!r} first appears on line {start + 1}, inside a table. Delete the lines above it, or "
+                f"set data.prompt_column to one of: {', '.join(above[0]):.500}."
+            )
         for cells in reader:
             if any(cell.strip() for cell in cells[width:]):
                 raise csv.Error(f"it has more values than the header's {width}")

@@ -19,7 +19,7 @@ from trainers.run.console import say, say_step
 
 
 class Tracker:
-    """Every rank calls each method; rank 0 writes."""
+    """Logs metrics to the run folder, the console and wandb. Every rank calls each method, and rank 0 writes."""
 
     def __init__(self, config: Config, accelerator: Accelerator, folder: Path, start: Progress, tokenizer: Any) -> None:
         self._accelerator = accelerator

@@ -10,8 +10,11 @@ from decimal import Decimal
 from functools import cache
 from typing import Any
 
-_THINKING_STARTS = re.compile(r"[<\[◁](\w+:)?think\w*[>\]▷]|<\|channel\|>analysis", re.IGNORECASE)
-_THINKING_ENDS = re.compile(r"[<\[◁]/(\w+:)?think\w*[>\]▷]|<\|channel\|>final<\|message\|>", re.IGNORECASE)
+_THINKING = r"(\w+:)?(think|thought|reason)\w*\|?[>\]▷]"
+_THINKING_STARTS = re.compile(rf"[<\[◁]\|?(start_|begin_of_)?{_THINKING}|<\|channel\|?>(analysis|thought)", re.I)
+_THINKING_ENDS = re.compile(rf"[<\[◁]\|?(/|end_|end_of_){_THINKING}|<\|channel\|>final<\|message\|>|<channel\|>", re.I)
+_MARKUP = re.compile(r".*<answer>|</answer>(?!.*<answer>).*|<\|\w+\|>", re.IGNORECASE | re.DOTALL)
+_SCIENTIFIC = re.compile(r"-?\d+(\.\d+)?e[-+]?\d{1,3}\b", re.IGNORECASE)
 _DELIMITED = r"(?<!\\)\$\$.+?\$\$|(?<!\\)\$.+?(?<!\\)\$|\\\(.+?\\\)|(?<!\\)\\\[.+?\\\]"
 # Commands, lone letters, digits and signs, up to the end of a word or a sentence.
 _BARE = (
@@ -19,6 +22,7 @@ _BARE = (
     r"|[.,](?=\S)|, (?=[-\d\\(])|[-+*/=<>|!&^_{}()\[\]\d ])+"
 )
 _PIECES = re.compile(f"({_DELIMITED})|{_BARE}", re.DOTALL)
+_FORMULA = re.compile(r"\\[a-zA-Z]|\^|[(\[].*\d.*,.*\d.*[)\]]|\d( ?[-+/] ?)?[a-z]|[a-z] ?[-+/] ?\d")
 _WORD = re.compile(r"(?<!\S)[a-zA-Z]{2,}[.,:!]?(?!\S)")
 
 
@@ -38,18 +42,18 @@ def correct(
 
 
 def _after_thinking(reply: str) -> str:
-    """Nothing, if the thinking was cut off."""
+    """The final answer without its tags, or nothing if the thinking was cut off."""
     final = reply[max((end.end() for end in _THINKING_ENDS.finditer(reply)), default=0) :]
-    return "" if _THINKING_STARTS.search(final) else final.strip()
+    return "" if _THINKING_STARTS.search(final) else _MARKUP.sub("", final).strip()
 
 
 def _delimited(reply: str) -> str:
     """Put dollar signs round bare LaTeX, of which Math-Verify would read only a leading number."""
 
     def wrapped(piece: re.Match[str]) -> str:
-        is_latex = not piece[1] and re.search(r"\\[a-zA-Z]|\^|[(\[].*\d.*,.*\d.*[)\]]", piece[0])
-        return f" ${piece[0].strip(' *')}$ " if is_latex else piece[0]
+        return f" ${piece[0].strip(' *')}$ " if not piece[1] and _FORMULA.search(piece[0]) else piece[0]
 
+    reply = re.sub(r"√ ?(?:\(([^()]+)\)|(\d+|[a-z]))", r"\\sqrt{\1\2}", reply).replace("π", r"\pi ")
     if "\\boxed" in reply:
         return reply
     is_one_expression = not (_WORD.search(reply) or re.search(rf"{_DELIMITED}|\n|(?<!\\)\$|[:#]|\*\*|</", reply))
@@ -61,9 +65,9 @@ def _compare(replies: list[str], answers: list[Any]) -> list[float]:
 
     rewards = []
     for reply, answer in zip(replies, answers, strict=True):
-        # LaTeX would read the e of 1e-05 as Euler's number.
-        written = format(Decimal(str(answer)), "f") if isinstance(answer, float) else str(answer)
-        text = "" if answer is None else written.rpartition("####")[2].strip()
+        text = "" if answer is None else str(answer).rpartition("####")[2].strip()
+        if _SCIENTIFIC.fullmatch(text):  # LaTeX would read the e of 1e-05 as Euler's number
+            text, reply = (_SCIENTIFIC.sub(lambda number: f"{Decimal(number[0]):f}", each) for each in (text, reply))
         is_delimited = "\\boxed" in text or re.search(_DELIMITED, text, re.DOTALL)
         expected = parse(text if is_delimited else f"${text.removeprefix('$')}$") if text else []
         if not expected:

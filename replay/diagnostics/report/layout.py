@@ -78,13 +78,13 @@ Panel = Curve | Profile | View
 
 
 @dataclass(frozen=True)
-class Section:
+class ChartGroup:
     title: str
     advice: str
     panels: tuple[Panel, ...]
 
 
-HEALTH = Section(
+HEALTH = ChartGroup(
     "Is it healthy?",
     "The ratio is the trainer's probability of a sampled token over the sampler's. Read k1 and k3 together.",
     (
@@ -96,7 +96,7 @@ HEALTH = Section(
         Curve("Tails of the ratio", ("mismatch/ratio_p99", "mismatch/ratio_p01"), note="Percentiles 99 (above) and 1."),
     ),
 )
-MISMATCH = Section(
+MISMATCH = ChartGroup(
     "Where is the mismatch?",
     "Rounding grows towards unlikely tokens. A jump at one layer or position points to the recorded data: "
     "run replay doctor on the rollouts. Panels without a step axis show one step, the latest.",
@@ -116,7 +116,7 @@ MISMATCH = Section(
         View.WORST_TOKENS,
     ),
 )
-CORRECTION = Section(
+CORRECTION = ChartGroup(
     "What did the correction discard?",
     "Signal is the sum of |advantage| over tokens. A rule that drops few tokens can still drop much of it.",
     (
@@ -128,7 +128,7 @@ CORRECTION = Section(
         Curve("Tokens rejected", ("rejected/token_share",)),
     ),
 )
-LEARNING = Section(
+LEARNING = ChartGroup(
     "Is it learning?",
     "Entropy that collapses or a gradient norm that climbs often comes before reward falls.",
     (
