@@ -179,8 +179,9 @@ def _inverse_temperatures(
         _check_temperature(temperature)
         return torch.full((shape.numel(),), 1 / temperature, dtype=dtype, device=device)
     if temperature.device.type == "cpu" and temperature.numel():
-        _check_temperature(temperature.min().item())
-        _check_temperature(temperature.max().item())
+        given = temperature.detach().double().numpy()
+        _check_temperature(float(given.min()))
+        _check_temperature(float(given.max()))
     values = to_device(temperature.detach(), device).to(dtype).reciprocal()
     if values.shape in (shape, (shape.numel(),)):
         return values.reshape(-1)

@@ -39,8 +39,9 @@ class SupportSoftmax(torch.autograd.Function):
         shifted = (logits - picks.per_pick(peak)).mul_(scale)
         exponentials = shifted.exp()
         total = picks.row_sums(exponentials)
-        entropy = total.log() - picks.row_sums(exponentials.mul_(shifted.clamp(min=LOWEST))) / total
-        logprobs = shifted.sub_(picks.per_pick(total.log()))
+        log_total = total.log()
+        entropy = log_total - picks.row_sums(exponentials.mul_(shifted.clamp(min=LOWEST))) / total
+        logprobs = shifted.sub_(picks.per_pick(log_total))
         ctx.picks = picks
         ctx.save_for_backward(logprobs, entropy, scale)
         ctx.set_materialize_grads(False)

@@ -17,6 +17,7 @@ from replay.losses.objectives import Surrogate
 from replay.losses.reductions import MAX_LOG_RATIO, as_floats, dot, greatest, least, row_dot, row_sum
 from replay.metrics import Metrics
 from replay.metrics.catalog import LENGTH_STARTS, LOG_RATIO_SIZES, PROBABILITY_STARTS, STALENESS_STARTS
+from replay.precision import without_autocast
 
 _LOG_PROBABILITY_STARTS = tuple(math.log(start) for start in PROBABILITY_STARTS)
 
@@ -43,17 +44,15 @@ def mismatch_metrics(m: Mismatch, scratch: Tensor) -> Metrics:
 
 def _sums_by_bucket(m: Mismatch, values: Tensor, starts: tuple[float, ...], scratch: Tensor) -> Tensor:
     """[3, buckets]: log ratio, k3 and tokens. Differences of running sums would let an outlier swamp other buckets."""
-    values, log_ratio, k3, live = values.flatten(), m.raw_log_ratio.flatten(), m.k3.flatten(), m.live.flatten()
+    values, terms = values.flatten(), torch.stack([m.raw_log_ratio, m.k3, m.live]).flatten(1)
     below, earlier = scratch.view(-1), torch.empty_like(values)
     sums = []
-    for number, start in enumerate(starts):
-        inside = torch.lt(values, start, out=below)
-        if number:
-            inside = torch.sub(below, earlier, out=earlier)
-        sums += [inside.dot(log_ratio), inside.dot(k3), inside.dot(live)]
-        below, earlier = earlier, below
-    inside = torch.ge(values, starts[-1], out=below)
-    return torch.stack([*sums, inside.dot(log_ratio), inside.dot(k3), inside.dot(live)]).view(-1, 3).T
+    with without_autocast(values.device):
+        for number, start in enumerate(starts):
+            inside = torch.lt(values, start, out=below)
+            sums.append(terms.mv(torch.sub(inside, earlier, out=earlier) if number else inside))
+            below, earlier = earlier, below
+        return torch.stack([*sums, terms.mv(torch.ge(values, starts[-1], out=below))], dim=1)
 
 
 def _float_bins(m: Mismatch) -> Tensor:

@@ -33,6 +33,9 @@ CHECKPOINT_FUNCTIONS = ("_gradient_checkpointing_func", "checkpoint_fn")
 
 
 def cpu_has_bf16() -> bool:
+    """oneDNN also says yes on plain AVX-512, where it emulates bf16 at a quarter of fp32's speed."""
+    if torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported():
+        return False
     return torch.backends.mkldnn.is_available() and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 

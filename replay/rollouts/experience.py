@@ -109,7 +109,7 @@ class Experience:
     @property
     def unusable_logprobs(self) -> int:
         """How many tokens are masked out because the sampler reported no usable logprob."""
-        return int(self.logprobs.isnan().sum())
+        return int(np.isnan(self.logprobs.numpy()).sum())
 
     def truncate(self, max_tokens: int) -> "Experience":
         """The first `max_tokens` tokens, prompt included, with everything recorded about them."""

@@ -195,7 +195,8 @@ class HeadTap:
     def _run(self, hidden: Tensor) -> Tensor:
         self._has_run = True
         with without_autocast(hidden.device):
-            return sum(map(_zero_from, self._compute(hidden)), hidden.new_zeros(1, 1, 1))
+            zeros = (_zero_from(result) for result in self._compute(hidden) if result.requires_grad)
+            return sum(zeros, hidden.new_zeros(1, 1, 1))
 
 
 def select_slots(states: Tensor, input_shape: torch.Size, slots: Tensor) -> Tensor:

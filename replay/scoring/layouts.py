@@ -129,4 +129,4 @@ class Layout:
 
     def tokens_per_slot(self) -> Tensor:
         """[rows, width]: 0 for padding, and more than 1 for a shared prefix."""
-        return torch.bincount(torch.cat(self.slots), minlength=self.shape.numel()).view(self.shape)
+        return torch.from_numpy(np.bincount(np.concatenate(self.slots), minlength=self.shape.numel())).view(self.shape)

@@ -101,8 +101,11 @@ class Targets:
         self._is_replayed = has_support & (self._support.counts > 0)
         self._is_rebuilt = self._per_row([each.sampling.truncates for each in distributions]) & ~self._is_replayed
         is_truncated = self._per_row([each.is_truncated for each in distributions])
-        self._is_unmatched = is_truncated & ~self._is_replayed & ~self._is_rebuilt
-        if (self._is_unmatched & has_support).any():
+        is_unmatched = is_truncated & ~self._is_replayed & ~self._is_rebuilt
+        is_inexact = self._per_row([not each.is_as_drawn for each in distributions])
+        self._is_restricted = self._is_replayed | self._is_rebuilt
+        self._totals = torch.stack([self._is_replayed, self._is_rebuilt, is_unmatched, is_inexact]).sum(dim=1).tolist()
+        if (is_unmatched & has_support).any():
             warn_once(
                 "Some tokens were sampled under truncation but their support was not recorded. They are scored over "
                 "the full vocabulary, which biases their ratios (support/unmatched_share). rebuild_support=True "
@@ -127,20 +130,18 @@ class Targets:
 
     def metrics(self, scored: Logprobs) -> Metrics:
         tokens, sizes = len(self.tokens), scored.support_sizes
-        replayed, rebuilt = int(self._is_replayed.sum()), int(self._is_rebuilt.sum())
-        is_restricted = to_device(self._is_replayed | self._is_rebuilt, sizes.device)
-        restricted_sizes = sizes * is_restricted
-        not_as_drawn = self._per_row([not each.is_as_drawn for each in self._distributions])
+        replayed, rebuilt, unmatched, inexact = self._totals
+        restricted_sizes = sizes * to_device(self._is_restricted, sizes.device)
         return (
             Metrics.mean("policy/entropy", scored.entropy.sum(), tokens)
             + Metrics.mean("support/replayed_share", replayed, tokens)
             + Metrics.mean("support/rebuilt_share", rebuilt, tokens)
-            + Metrics.mean("support/unmatched_share", int(self._is_unmatched.sum()), tokens)
+            + Metrics.mean("support/unmatched_share", unmatched, tokens)
             + Metrics.mean("support/sampled_added_share", scored.sampled_added.sum(), rebuilt)
             + Metrics.mean("support/single_share", (restricted_sizes == 1).sum(), tokens)
             + Metrics.mean("support/size", restricted_sizes.sum(), replayed + rebuilt)
             + Metrics.max("support/size_max", restricted_sizes.max() if tokens else -torch.inf)
-            + Metrics.mean("fallback/inexact_logprob_share", int(not_as_drawn.sum()), tokens)
+            + Metrics.mean("fallback/inexact_logprob_share", inexact, tokens)
             + Metrics.sum("fallback/unusable_logprobs", sum(each.unusable_logprobs for each in self._experiences))
             + Metrics.max("fallback/torch_kernels", float(scored.kernel_fallback))
         )
