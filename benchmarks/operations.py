@@ -17,7 +17,7 @@ from replay.models.internals import TorchDispatchMode
 from replay.rollouts import Batch, Support
 from replay.scoring import attention
 
-LAYERS, EXPERTS, TOP_K, VOCABULARY = 24, 32, 8, 512
+LAYERS, EXPERTS, TOP_K, VOCABULARY = 24, 32, 8, 4096
 SEQUENCES, PROMPT, COMPLETION = 8, 16, 24
 TARGET = 0.05
 
@@ -52,15 +52,19 @@ def run(device: torch.device | str) -> Iterator[Row]:
             model.gradient_checkpointing_enable({"use_reentrant": False})
         stock = count_step(plain, model, batch).total()
         for layout, setting in layouts.items():
-            with flash_counted_once(batch.device):
+            with as_on_a_gpu(batch.device):
                 ours = count_step(partial(replayed, layout=layout), model, batch).total()
             work = f"Operations of a replayed step, Granite's shape, {setting}" + ", checkpointed" * checkpointing
             measured = f"{ours / stock - 1:+.1%} ({ours:,} against {stock:,})"
             yield Row(work, "the stock model", f"under {TARGET:.0%} more", measured, ours <= (1 + TARGET) * stock)
 
 
-def flash_counted_once(device: torch.device) -> ExitStack:
-    """Send a CPU down the GPU's path of attention, with a stand-in that takes one operation each way, as Flash does."""
+def as_on_a_gpu(device: torch.device) -> ExitStack:
+    """Send a CPU down the GPU's paths. Flash and each Triton kernel count as one operation, and compute nothing."""
+
+    class Kernel:
+        def __getitem__(self, grid: Any) -> Callable[..., Tensor]:
+            return lambda *_, **__: torch.zeros(1)
 
     class Flash(torch.autograd.Function):
         @staticmethod
@@ -72,10 +76,14 @@ def flash_counted_once(device: torch.device) -> ExitStack:
         def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
             return grad.clone(), *ctx.saved_tensors
 
+    from replay.logprobs import kernels
+
     stack = ExitStack()
     if device.type == "cpu":
         stack.enter_context(patch("torch.nn.attention.varlen.varlen_attn", lambda *args, **_: Flash.apply(*args[:3])))
         stack.enter_context(patch.multiple(attention, _FLASH_DEVICES=("cpu",), _flash_works=lambda *_: True))
+        stack.enter_context(patch("replay.logprobs.compute.kernels_usable", lambda *_: True))
+        stack.enter_context(patch.multiple(kernels, **{name: Kernel() for name in vars(kernels) if "_kernel" in name}))
     return stack
 
 
