@@ -49,6 +49,7 @@ def compute_in(model: nn.Module, dtype: torch.dtype, spared: Collection[Tensor] 
 
 
 def layers_of(module: nn.Module) -> Iterator[nn.Module]:
+    """The members of the outermost lists of modules."""
     for child in module.children():
         is_layer = isinstance(module, nn.ModuleList) and not isinstance(child, nn.ModuleList)
         yield from [child] if is_layer else layers_of(child)

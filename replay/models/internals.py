@@ -1,7 +1,7 @@
 """The private names of torch, transformers and accelerate that the toolkit needs. After an upgrade, look here first."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -132,11 +132,67 @@ def also_loaded_in_fp32(names: Callable[[nn.Module], set[str]]) -> Iterator[None
         added = names(model) if dtype.itemsize < 4 else ()
         return stock(model, dtype) | dict.fromkeys(map(re.escape, added), torch.float32)
 
-    PreTrainedModel._get_dtype_plan = plan
+    with _replaced(PreTrainedModel, "_get_dtype_plan", plan):
+        yield
+
+
+@contextmanager
+def steered_sharding(
+    plan: Callable[[nn.Module], dict[str, str]], options: Callable[[nn.Module], dict[str, Any]], device: torch.device
+) -> Iterator[None]:
+    """Make `from_pretrained` shard the empty model by `plan(model)`, on `device`, with `options` for `fully_shard`.
+
+    It has no arguments for these, and takes the GPU that torch was built for even on a machine without one.
+    """
+    from transformers.distributed import DistributedMixin, fsdp
+
+    stock = DistributedMixin.maybe_distribute_model
+
+    def distribute(model: Any, *arguments: Any) -> Any:
+        model._fsdp_plan = plan(model)
+        with _replaced(fsdp, "_get_fsdp_policy_kwargs", lambda _: options(model)):
+            return stock(model, *arguments)
+
+    with (
+        _replaced(DistributedMixin, "maybe_distribute_model", staticmethod(distribute)),
+        _replaced(torch._C, "_get_accelerator", lambda *_: torch.device(device.type)),
+    ):
+        yield
+
+
+@contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    stock = vars(owner)[name]
+    setattr(owner, name, value)
     try:
         yield
     finally:
-        PreTrainedModel._get_dtype_plan = stock
+        setattr(owner, name, stock)
+
+
+def loading_steps(model: Any, keys: Iterable[str]) -> dict[str, list[Any] | None]:
+    """The operations that `from_pretrained` applies to each tensor of a checkpoint. `None` for one that it skips."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, rename_source_key
+
+    rules = get_model_conversion_mapping(model)
+    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+    renamings = [rule for rule in rules if not isinstance(rule, WeightConverter)]
+    operations = {pattern: rule.operations for rule in converters for pattern in rule.source_patterns}
+    state = model.state_dict()
+
+    def steps(key: str) -> list[Any] | None:
+        name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, state)
+        return operations.get(pattern, []) if name in state else [] if key in state else None
+
+    return {key: steps(key) for key in keys}
+
+
+def in_checkpoint_layout(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Entries of the model's state dict, named, split and fused as `save_pretrained` would write them."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    return revert_weight_conversion(model, tensors)
 
 
 def from_config(architecture: Any, config: Any, dtype: torch.dtype) -> Any:

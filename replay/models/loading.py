@@ -4,7 +4,7 @@ import copy
 import json
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -143,6 +143,28 @@ def load_config(name: str, *, revision: str | None = None, trust_remote_code: bo
         raise ReplayError(f"There is no folder {base}{whose}. A model is a hub name or a folder with a config.json.")
     with _explained(f"the model {name}"):
         return AutoConfig.from_pretrained(base, revision=revision, trust_remote_code=trust_remote_code)
+
+
+def stored_tensors(name: str, revision: str | None = None) -> dict[str, str]:
+    """Each tensor's file, or nothing if the checkpoint is not in safetensors. For an adapter, its base's."""
+    from safetensors import safe_open
+
+    name, revision = _base(name, revision)
+    with _explained(f"the model {name}"):
+        with suppress(ReplayError), safe_open(checkpoint_file(name, "model.safetensors", revision), "pt") as file:
+            return dict.fromkeys(file.keys(), "model.safetensors")
+        with suppress(ReplayError):
+            index = checkpoint_file(name, "model.safetensors.index.json", revision)
+            return json.loads(index.read_bytes())["weight_map"]
+    return {}
+
+
+def checkpoint_file(name: str, file: str, revision: str | None = None) -> Path:
+    """A file of a folder or of a hub model, which is downloaded if need be."""
+    from transformers.utils import cached_file
+
+    with _explained(f"{file} of {name}"):
+        return Path(cached_file(name, file, revision=revision))
 
 
 def load_tokenizer(name: str, *, revision: str | None = None, trust_remote_code: bool = False) -> Any | None:

@@ -4,24 +4,25 @@ import copy
 import re
 import shutil
 import sys
-from collections.abc import Collection, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
-from transformers.initialization import no_init_weights
-from transformers.utils.logging import set_tqdm_hook
 
 from replay.distributed import on_main_rank, rank
 from replay.errors import ReplayError
-from replay.models.internals import children, copy_checkpoint_layout, from_config, own_parameters, own_state
+from replay.models.export import Export, empty_copy
+from replay.models.internals import children, own_parameters, own_state
 from replay.models.loading import fp32_names
-from replay.models.saving import writing_weights
-from replay.models.wrappers import has_adapters, input_device, is_peft_model, own_class, unwrap
+from replay.models.saving import explained_writes, write_tensors
+from replay.models.sharding import reshard
+from replay.models.wrappers import has_adapters, input_device, is_peft_model, unwrap
 from replay.samplers.config import Precision
 
 _ROUNDED_AT_ONCE = 2**24
@@ -37,7 +38,7 @@ class Replica:
     def __init__(self, policy: nn.Module, precision: Precision) -> None:
         self.device = input_device(stock_model(policy))
         self.dtype = torch.float32 if precision == "fp32" else torch.bfloat16
-        self.model = _empty_copy(policy, self.dtype, self.device)
+        self.model = empty_copy(stock_model(policy), self.dtype, self.device)
         self._grid, self._in_fp32 = _GRIDS.get(precision), fp32_names(policy)
         for name, tensor in self.model.state_dict(keep_vars=True).items():
             if name in self._in_fp32:
@@ -69,34 +70,59 @@ class Replica:
 
 
 def save_checkpoint(policy: nn.Module, folder: Path, dtype: torch.dtype) -> None:
-    """Gather the weights and save them on rank 0. Every rank calls this, and a failure raises on all."""
-    in_fp32 = fp32_names(policy)
-    weights = {
-        name: weight.to("cpu", dtype if _may_narrow(name, weight, in_fp32) else weight.dtype)
-        for name, weight in merged_weights(policy, dtype, in_fp32)
-        if rank() == 0
-    }
-    on_main_rank(lambda: _save(policy, weights, folder, dtype))
+    """Save the weights on rank 0, which holds one file's at a time. Every rank calls this; a failure raises on all."""
+    export = Export(stock_model(policy), dtype)
+
+    def on_disk(write: Callable[[], None]) -> None:
+        on_main_rank(explained_writes(folder, "Free some space, or set sampler.server.weights_dir.")(write))
+
+    on_disk(partial(shutil.rmtree, folder, ignore_errors=True))
+    on_disk(partial(folder.mkdir, parents=True, exist_ok=True))
+    on_disk(partial(export.write_config, folder))
+    file_of = {key: file for file, keys in export.keys_in.items() for key in keys}
+    held: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for key, weight in served_weights(policy, export):
+        file = file_of[key]
+        held[file][key] = weight.to("cpu" if rank() == 0 else "meta")
+        del weight  # before the next is gathered
+        if len(held[file]) == len(export.keys_in[file]):
+            on_disk(partial(write_tensors, held.pop(file), folder / file))
 
 
-def _save(policy: nn.Module, weights: dict[str, Tensor], folder: Path, dtype: torch.dtype) -> None:
-    """Save in the layout of the original checkpoint, which is the one that engines read, with no progress bar."""
-    skeleton = _empty_copy(policy, dtype, torch.device("meta"))
-    copy_checkpoint_layout(stock_model(policy), skeleton)
-    for name, source in skeleton.all_tied_weights_keys.items():
-        if not torch.equal(weights[name], weights[source]):
-            raise ReplayError(
-                f"The server holds {source} and {name} as one matrix, but training has made them differ. "
-                "Leave the head and the embedding out of the LoRA targets, or use sampler.kind=embedded."
-            )
-        weights[name] = weights[source]
-    shutil.rmtree(folder, ignore_errors=True)
-    hook = set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
-    try:
-        with writing_weights(folder, "Free some space, or set sampler.server.weights_dir."):
-            skeleton.save_pretrained(folder, state_dict=weights)
-    finally:
-        set_tqdm_hook(hook)
+def served_weights(policy: nn.Module, export: Export) -> Iterator[tuple[str, Tensor]]:
+    """Yield what an engine loads: whole tensors on the policy's device, keyed and split as in its checkpoint.
+
+    `export` is an `Export(stock_model(policy), dtype)`, which can serve for every push. Shards are gathered one entry
+    at a time, so every rank must run the iterator to its end. A tensor may be the policy's own: do not change it.
+    """
+    in_fp32, missing = fp32_names(policy), {name for names in export.names_in.values() for name in names}
+
+    def narrowed() -> Iterator[tuple[str, Tensor]]:
+        merged = merged_weights(policy, export.dtype, in_fp32)
+        for name, weight in _without_ties(merged, export.skeleton.all_tied_weights_keys):
+            missing.discard(name)
+            yield name, weight.to(export.dtype) if _may_narrow(name, weight, in_fp32) else weight
+            del weight
+
+    yield from export.converted(narrowed())
+    if missing:
+        raise ReplayError(f"The policy lacks {min(missing)}, which its config describes.")
+
+
+def _without_ties(weights: Iterable[tuple[str, Tensor]], ties: Mapping[str, str]) -> Iterator[tuple[str, Tensor]]:
+    """Leave out the keys of `ties`, and refuse one that differs from the tensor that it names."""
+    first: dict[str, tuple[str, Tensor]] = {}
+    for name, weight in weights:
+        if (source := ties.get(name, name)) in ties.values():
+            other, values = first.setdefault(source, (name, weight))
+            if other != name and not torch.equal(weight, values):
+                raise ReplayError(
+                    f"The server holds {other} and {name} as one matrix, but training has made them differ. "
+                    "Leave the head and the embedding out of the LoRA targets, or use sampler.kind=embedded."
+                )
+        if name not in ties:
+            yield name, weight
+        del weight
 
 
 def stock_model(policy: nn.Module) -> Any:
@@ -134,9 +160,7 @@ def merged_weights(
             if child is not None:
                 yield from walk(child, f"{prefix}{name}.")
 
-    for module in policy.modules():
-        if isinstance(module, FSDPModule):
-            module.reshard()  # after a forward pass with no backward, it may still expose its low-precision copies
+    reshard(policy)
     return walk(policy, "")
 
 
@@ -152,16 +176,6 @@ def quantise(weight: Tensor, *, bits: int, group: int) -> Tensor:
 def _may_narrow(name: str, weight: Tensor, in_fp32: Collection[str]) -> bool:
     """Whether a tensor may lose precision on its way. Vectors are small, and engines keep some of them in fp32."""
     return weight.is_floating_point() and weight.ndim > 1 and name not in in_fp32
-
-
-def _empty_copy(policy: nn.Module, dtype: torch.dtype, device: torch.device) -> Any:
-    """Build a stock model of the policy's architecture, with weights that are not initialised."""
-    model = stock_model(policy)
-    # Some layers draw numbers even so, and the trainer's random state must not depend on its sampler.
-    with device, no_init_weights(), torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-        empty = from_config(own_class(model), copy.deepcopy(model.config), dtype)
-    empty.tie_weights()
-    return empty.eval().requires_grad_(False)
 
 
 def _rounded_without_bias(values: Tensor, dtype: torch.dtype) -> Tensor:
