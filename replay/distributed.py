@@ -67,6 +67,47 @@ def exchange(outgoing: Sequence[T], classes: Sequence[type] = ()) -> list[T]:
     return received
 
 
+def add_parts(values: Tensor, group: "dist.ProcessGroup | None") -> Tensor:
+    """The sum of the group's `values`, with gradient. Without a group, `values` are the whole."""
+
+    def add(part: Tensor) -> Tensor:
+        dist.all_reduce(total := part.clone(), group=group)
+        return total
+
+    return values if group is None else _OwnAdjoint.apply(add, values)
+
+
+def trade_parts(values: Tensor, group: "dist.ProcessGroup") -> Tensor:
+    """Send `values[r]` to the group's rank r, and return what each sent here in its place, with gradient."""
+
+    def trade(sent: Tensor) -> Tensor:
+        dist.all_to_all_single(received := torch.empty_like(sent), sent, group=group)
+        return received
+
+    return _OwnAdjoint.apply(trade, values)
+
+
+def gather_parts(values: Tensor, group: "dist.ProcessGroup") -> Tensor:
+    """The group's `values` on a new first axis, without gradient. They go as bytes, since no back end takes int16."""
+    sent = values.detach().contiguous().flatten().view(torch.uint8)
+    received = sent.new_empty(world_size(group), len(sent))
+    dist.all_gather(list(received), sent, group=group)
+    return received.view(values.dtype).view(len(received), *values.shape)
+
+
+class _OwnAdjoint(torch.autograd.Function):
+    """A collective whose backward pass is the same collective on the gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, collective: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:
+        ctx.collective = collective
+        return collective(values.contiguous())
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+        return None, ctx.collective(grad.contiguous())
+
+
 def on_every_rank(action: Callable[[], T]) -> T:
     """Run `action`, which must hold no collective, and wait for all ranks. A `ReplayError` on one is raised on all."""
     try:
