@@ -5,9 +5,11 @@ from functools import cached_property
 from itertools import groupby
 
 import torch
+import torch.distributed as dist
 from einops import rearrange
 from torch import Tensor
 
+from replay.distributed import add_parts
 from replay.errors import ReplayError
 from replay.metrics import Metrics
 from replay.routing.choice import Choice, entropy, probabilities
@@ -87,34 +89,41 @@ class RoutingRun:
             return torch.zeros(*trace.shape, self._routers.num_layers, dtype=torch.bool, device=trace.device)
         return self._on_all_layers(trace.disagreement, False).unflatten(0, trace.shape).clone()
 
-    def metrics(self, weights: Tensor | None = None) -> Metrics:
+    def metrics(self, weights: Tensor | None = None, *, group: "dist.ProcessGroup | None" = None) -> Metrics:
         """The `routing/` metrics; none for a dense model.
 
         Args:
             weights: `[B, S]`, how many real tokens each position stands for: the attention mask of a padded batch, more
                 than 1 in a shared prefix. By default every position counts once.
+            group: Ranks that each ran a part of the same sequences. All must call, and each gets the whole's metrics.
         """
         trace = self._trace
         weights = self._per_position(weights).flatten()
         if not self._routers:
             return Metrics()
         flags = torch.stack([trace.disagreement, trace.forced[..., 0].T >= 0])  # [2, N, M]: differs, is replayed
-        by_layer = self._on_all_layers((flags * weights[:, None]).sum(dim=1), 0)
+        by_layer = self._on_all_layers(add_parts((flags * weights[:, None]).sum(dim=1), group), 0)
         differing, replayed = by_layer.sum(dim=1)
-        differing_tokens, replayed_tokens = (flags.any(dim=2) * weights).sum(dim=1)
-        choices = weights.sum() * len(trace.choices)
+        differing_tokens, replayed_tokens = add_parts((flags.any(dim=2) * weights).sum(dim=1), group)
+        choices = add_parts(weights.sum(), group) * len(trace.choices)
         # A padded position may hold NaN, which a weight of zero would not remove.
-        total_entropy = (trace.entropy() * weights).masked_fill(weights == 0, 0).sum()
+        total_entropy = add_parts((trace.entropy() * weights).masked_fill(weights == 0, 0).sum(), group)
         return (
             Metrics.mean("routing/replayed_share", replayed, choices)
             + Metrics.mean("routing/disagreement", differing, replayed)
             + Metrics.means("routing/disagreement/layer_*", by_layer[0], by_layer[1])
             + Metrics.mean("routing/token_disagreement", differing_tokens, replayed_tokens)
             + Metrics.mean("routing/entropy", total_entropy, choices)
-            + Metrics.table("routing/expert_counts", self._expert_counts(weights))
+            + Metrics.table("routing/expert_counts", add_parts(self._expert_counts(weights), group))
         )
 
-    def load_balancing_loss(self, weights: Tensor | None = None, positions: Tensor | None = None) -> Tensor:
+    def load_balancing_loss(
+        self,
+        weights: Tensor | None = None,
+        positions: Tensor | None = None,
+        *,
+        group: "dist.ProcessGroup | None" = None,
+    ) -> Tensor:
         """One loss per sequence: E · Σₑ fₑ · pₑ, averaged over MoE layers. It is 1 under even load, 0 without tokens.
 
         fₑ is the share of the sequence's assignments that really went to expert e, and pₑ the router's mean probability
@@ -125,6 +134,7 @@ class RoutingRun:
             weights: `[B, S]`, 0 on padding, with one sequence in each row. With `positions`, of the same shape as they.
             positions: `[sequences, T]`, for inputs whose rows hold several sequences: the index of each sequence's
                 tokens in the flattened input. Any valid index will do where the weight is 0.
+            group: As in `metrics`. Its ranks must pass `weights` of one shape.
         """
         trace = self._trace
         if not self._load_balancing:
@@ -133,16 +143,16 @@ class RoutingRun:
         if positions is None:
             positions = torch.arange(weights.numel(), device=trace.device).view_as(weights)
         positions = to_device(positions, trace.device)
-        shares = weights / weights.sum(dim=1, keepdim=True).clamp(min=torch.finfo(weights.dtype).tiny)
+        shares = weights / add_parts(weights.sum(dim=1, keepdim=True), group).clamp(min=torch.finfo(weights.dtype).tiny)
         shares = shares[..., None, None]
         loss = weights.new_zeros(len(weights))
         for choices, of_layers in trace.probabilities(positions.numel()):
-            mean_probability = (shares * torch.where(shares > 0, of_layers[positions], 0)).sum(dim=1)
+            mean_probability = add_parts((shares * torch.where(shares > 0, of_layers[positions], 0)).sum(dim=1), group)
             # Σₑ fₑ · pₑ is the mean of p over the assignments.
             assigned = rearrange(trace.stacked("used", choices)[positions], "b t m k -> b m (t k)")
             of_assigned = rearrange(mean_probability.gather(2, assigned), "b m (t k) -> b t m k", t=positions.shape[1])
             loss = loss + (shares * of_assigned).sum(dim=(1, 2, 3)) / self._routers.top_k
-        return loss * self._routers.num_experts / max(len(trace.choices), 1)
+        return add_parts(loss, group) * self._routers.num_experts / max(len(trace.choices), 1)
 
     @property
     def _trace(self) -> Trace:
