@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
+from replay.errors import ReplayError
 from replay.losses import GSPO, LossOutput, Recipe, Stale, Totals, correct, policy_loss, totals
 from replay.losses.objectives import OBJECTIVES
 from replay.losses.rejection import RULES
@@ -14,6 +16,7 @@ from replay.losses.weights import WEIGHTS
 from replay.metrics import Metrics
 from replay.rollouts import Batch
 from replay.scoring import Scores, score
+from replay.scoring.split import dividing
 
 
 @dataclass
@@ -51,10 +54,11 @@ class UpdateRule:
     """How micro-batches become a loss.
 
     Attributes:
-        score_options: `routes`, `support`, `layout` and `rebuild_support`, for every call of `score`.
+        score_options: `routes`, `support`, `layout`, `rebuild_support` and `sequence_group`, for every call of `score`.
         load_balancing: Coefficient of the routers' load-balancing loss, a mean over the update's sequences.
         anchors_on_old: Take the ratio against the old policy, also where the recipe does not need that.
         keeps_trainer_routes: Where no routes are forced, force those that the old policy chose.
+        data_group: One rank for each distinct micro-batch, so one of each sequence group. All ranks by default.
     """
 
     recipe: Recipe
@@ -62,6 +66,14 @@ class UpdateRule:
     load_balancing: float = 0.0
     anchors_on_old: bool = False
     keeps_trainer_routes: bool = False
+    data_group: "dist.ProcessGroup | None" = None
+
+    def __post_init__(self) -> None:
+        if self.data_group is None and dividing(self.score_options.get("sequence_group")) is not None:
+            raise ReplayError(
+                "The ranks of a sequence_group hold the same sequences, which a count over all ranks would repeat. "
+                "Also pass data_group, with one rank of each sequence group."
+            )
 
     @property
     def needs_old_logprobs(self) -> bool:
@@ -96,7 +108,8 @@ class UpdateRule:
         if not self.recipe.needs_prepass:
             return Denominators(given, given)
         scored = ((micro, self._training_score(model, micro.batch).logprobs) for micro in micro_batches)
-        return Denominators(given, totals([correct(**self._loss_arguments(*pair)) for pair in scored]))
+        corrections = [correct(**self._loss_arguments(*pair)) for pair in scored]
+        return Denominators(given, totals(corrections, group=self.data_group))
 
     def loss(self, model: nn.Module, micro: MicroBatch, denominators: Denominators | None) -> MicroLoss:
         """The training pass. Without `denominators`, this micro-batch is the whole update."""

@@ -5,7 +5,7 @@ number at most the batch's tokens, and one variable-length Flash call attends th
 
 What a layer needs for that travels among its arguments, where a checkpoint finds it again in backward. An SDPA model
 gets a `TreeMask`, which takes over the call of `scaled_dot_product_attention`. A FlashAttention model gets
-`replay_segments`.
+`replay_segments`, and `replay_split` if several ranks divide the pack.
 """
 
 import inspect
@@ -29,6 +29,7 @@ from replay.models.internals import (
 )
 from replay.models.wrappers import input_device, language_model, text_config
 from replay.scoring.layouts import Pack, pack_shared
+from replay.scoring.split import SplitLayout
 from replay.transfer import to_device
 
 # Without Flash, short segments are attended together under a mask, about this many queries by this many keys at a
@@ -44,10 +45,11 @@ def takes_mask(model: nn.Module) -> bool:
     return attention_kind(text_config(model)) in ("sdpa", "eager")
 
 
-def pack_inputs(model: nn.Module, pack: Pack, dense: bool) -> dict[str, Any]:
+def pack_inputs(model: nn.Module, pack: Pack, dense: bool, split: SplitLayout | None = None) -> dict[str, Any]:
     """Model arguments that keep a pack's sequences apart. With `dense`, a mask is written out in full."""
     stock, config, device = language_model(model), text_config(model), input_device(model)
-    inputs: dict[str, Any] = {"position_ids": to_device(pack.positions[None], device)}
+    positions = torch.from_numpy(pack.positions)[None]
+    inputs: dict[str, Any] = {"position_ids": to_device(positions if split is None else split.cut(positions), device)}
     window = getattr(config, "sliding_window", None) or None
     kinds = set(getattr(config, "layer_types", None) or ["sliding_attention" if window else "full_attention"])
     if takes_mask(model):
@@ -55,7 +57,7 @@ def pack_inputs(model: nn.Module, pack: Pack, dense: bool) -> dict[str, Any]:
         dtype = stock.dtype if attention_kind(config) == "eager" else torch.bool
         for kind in kinds - {"linear_attention"}:
             attention = TreeAttention(
-                pack, window if kind == "sliding_attention" else None, device, _repeats(stock, config)
+                pack, window if kind == "sliding_attention" else None, device, _repeats(stock, config), split
             )
             masks[kind] = attention.dense(dtype) if dense else TreeMask.of(attention)
         inputs["attention_mask"] = masks if len(masks) > 1 else masks.popitem()[1]
@@ -65,6 +67,9 @@ def pack_inputs(model: nn.Module, pack: Pack, dense: bool) -> dict[str, Any]:
     elif takes_mask(model):
         return inputs
     attention = TreeAttention(pack, None, device)
+    if split is not None:
+        _accept_segments(attention_kind(config))
+        inputs["replay_split"] = split
     if attention.key_slots is None:
         return inputs | attention.bounds
     _accept_segments(attention_kind(config))
@@ -86,6 +91,11 @@ def _accept_segments(kind: str) -> None:
     current, registered = ALL_ATTENTION_FUNCTIONS[kind], AttentionInterface()
 
     def attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if (split := kwargs.pop("replay_split", None)) is not None:
+            if kwargs.get("s_aux") is not None:  # attention sinks, one for each head
+                kwargs["s_aux"] = kwargs["s_aux"].chunk(split.ranks)[split.rank]
+            attended, _ = attend(module, *split.by_heads(query, key, value), *args, **kwargs)
+            return split.by_slots(attended.transpose(1, 2)).transpose(1, 2), None
         if (segments := kwargs.pop("replay_segments", None)) is not None:
             key, value = (_gather(states, to_device(segments[0], states.device)) for states in (key, value))
             kwargs.update(segments[1])
@@ -110,9 +120,11 @@ class TreeAttention:
         bounds: where each segment's queries and keys begin, under the names that transformers gives them.
     """
 
-    def __init__(self, pack: Pack, window: int | None, device: torch.device, repeats: int = 1) -> None:
+    def __init__(
+        self, pack: Pack, window: int | None, device: torch.device, repeats: int = 1, split: SplitLayout | None = None
+    ) -> None:
         self.window = window if window is not None and window <= pack.positions.max() else None
-        self.device, self.was_made_dense = device, False
+        self.device, self.split, self.was_made_dense = device, split, False
         self.pack, self._repeats, self._on_device = pack, repeats, partial(to_device, device=device)
         self._block_tokens = _BLOCK_TOKENS["cpu" if device.type == "cpu" else "gpu"]
         reach = len(pack) if self.window is None else self.window - 1
@@ -137,13 +149,19 @@ class TreeAttention:
 
     @never_compiled
     def attend(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-        """All tensors are [1, heads, N, dim]; `options` are those of `scaled_dot_product_attention`."""
+        """All tensors are [1, heads, this process's slots, dim]; `options` are those of SDPA."""
         if not options.pop("enable_gqa", False) and self._repeats > 1:
             key, value = key[:, :: self._repeats], value[:, :: self._repeats]
-        device, width = query.device, max(query.shape[-1], value.shape[-1])
+        device = query.device
         if device.type in _FLASH_DEVICES and query.dtype != torch.float64 and torch.is_autocast_enabled(device.type):
             # Autocast does not cover the Flash call.
             query, key, value = (states.to(torch.get_autocast_dtype(device.type)) for states in (query, key, value))
+        if self.split is None:
+            return self._attend_whole(query, key, value, **options)
+        return self.split.by_slots(self._attend_whole(*self.split.by_heads(query, key, value), **options))
+
+    def _attend_whole(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+        device, width = query.device, max(query.shape[-1], value.shape[-1])
         if self.key_slots is not None:
             key, value = _gather(key, self.key_slots), _gather(value, self.key_slots)
         is_for_flash = device.type in _FLASH_DEVICES and query.dtype in _FLASH_DTYPES and width <= _WIDEST_FLASH_HEAD
@@ -282,7 +300,8 @@ class TreeMask(Tensor):
     @staticmethod
     def of(attention: TreeAttention) -> "TreeMask":
         blank = torch.zeros((), dtype=torch.bool, device=attention.device)
-        mask = blank.expand(1, 1, len(attention.pack), len(attention.pack)).as_subclass(TreeMask)
+        slots = len(attention.pack) if attention.split is None else attention.split.shape[1]
+        mask = blank.expand(1, 1, slots, slots).as_subclass(TreeMask)
         mask.attention = attention
         return mask
 

@@ -204,7 +204,7 @@ def select_slots(states: Tensor, input_shape: torch.Size, slots: Tensor) -> Tens
     if states.shape[:-1] != input_shape:
         raise ReplayError(
             f"The model was given {tuple(input_shape)} tokens and its head got {tuple(states.shape[:-1])} positions, "
-            "so they cannot be matched. Instead of prompt tuning or sequence parallelism, use LoRA, DDP or FSDP."
+            "so they cannot be matched. Use LoRA instead of prompt tuning, and sequence_group for long sequences."
         )
     return states.flatten(0, 1).index_select(0, slots.to(states.device))
 

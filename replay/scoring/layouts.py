@@ -127,6 +127,18 @@ class Layout:
         """`slots` as [B, longest], padded with -1."""
         return pad_sequence(self.slots, batch_first=True, padding_value=-1)
 
+    def own(self, slots: Tensor) -> Tensor:
+        """Where `slots` lie in the grid that this process computes, and -1 for those that another one does."""
+        return slots
+
+    def own_table(self) -> Tensor:
+        """Each sequence's slots in that grid, as [B, T], padded with -1."""
+        return self.table
+
+    def joined(self, grid: Tensor) -> Tensor:
+        """The whole grid, from the one that this process computed."""
+        return grid
+
     def tokens_per_slot(self) -> Tensor:
         """[rows, width]: 0 for padding, and more than 1 for a shared prefix."""
         return torch.from_numpy(np.bincount(np.concatenate(self.slots), minlength=self.shape.numel())).view(self.shape)

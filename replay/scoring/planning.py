@@ -3,15 +3,19 @@
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, get_args
 
+import torch.distributed as dist
 from torch import Tensor, nn
 
+from replay.distributed import world_size
 from replay.errors import ReplayError, warn_once
-from replay.models.wrappers import input_device, is_compiled, language_model
+from replay.models.internals import attention_kind
+from replay.models.wrappers import input_device, is_compiled, language_model, text_config
 from replay.rollouts import Experience
 from replay.scoring.attention import pack_inputs, takes_mask
 from replay.scoring.layouts import Layout, input_tokens, pack_apart, pack_shared
 from replay.scoring.media import has_media, media_inputs
-from replay.scoring.probe import packing_facts
+from replay.scoring.probe import packing_facts, split_obstacle
+from replay.scoring.split import SplitLayout, why_not_split
 
 LayoutName = Literal["auto", "padded", "packed", "shared"]
 
@@ -41,14 +45,33 @@ def pads(model: nn.Module, layout: LayoutName) -> bool:
     return packing_facts(model).obstacle is not None or _needs_dense_mask(model)
 
 
+def check_splits(model: nn.Module, group: "dist.ProcessGroup") -> None:
+    """Refuse a model whose packs the group cannot divide. The first call for a model is a collective."""
+    if reason := _obstacle_to_split(model, group):
+        name = type(language_model(model)).__name__
+        raise ReplayError(f"{name} cannot run with sequence parallelism over {world_size(group)} ranks: {reason}.")
+
+
+def _obstacle_to_split(model: nn.Module, group: "dist.ProcessGroup") -> str | None:
+    config = text_config(model)
+    if reason := why_not_split(config, world_size(group), attention_kind(config)):
+        return reason
+    if is_compiled(model):
+        return "it is compiled, and the exchange between the ranks cannot be. Leave out torch.compile"
+    if (facts := packing_facts(model)).reads_mask:
+        return "it reads the attention mask itself, and no rank has the keys that the mask describes"
+    return facts.obstacle or split_obstacle(model, group)
+
+
 def plan_forward(
     model: nn.Module,
     experiences: Sequence[Experience],
     routes: Sequence[Tensor] | None,
     requested: LayoutName,
     kinds: Sequence[int] | None,
+    group: "dist.ProcessGroup | None" = None,
 ) -> Plan:
-    """Choose the layout. Sequences of different `kinds` share no prefix."""
+    """Choose the layout. Sequences of different `kinds` share no prefix. The ranks of `group` divide the pack."""
     if requested not in get_args(LayoutName):
         raise ReplayError(f"layout must be one of {', '.join(map(repr, get_args(LayoutName)))}, not {requested!r}.")
     tokens = [input_tokens(experience).numpy() for experience in experiences]
@@ -59,6 +82,8 @@ def plan_forward(
         return Plan("padded", layout, media_inputs(experiences, layout, input_device(model)), had_to_pad)
 
     if requested == "padded":
+        if group is not None:
+            raise ReplayError('Sequence parallelism divides a pack, so it cannot take layout="padded". Use "auto".')
         return padded()
     facts, is_auto = packing_facts(model), requested == "auto"
     if facts.obstacle is not None:
@@ -82,9 +107,11 @@ def plan_forward(
     shares, is_dense = facts.shares and requested != "packed", _needs_dense_mask(model)
     arrays = None if routes is None else [sequence.numpy() for sequence in routes]
     pack = pack_shared(tokens, arrays, kinds) if shares else pack_apart(lengths)
-    if is_auto and not _is_worthwhile(len(pack), lengths, is_dense):
+    if is_auto and group is None and not _is_worthwhile(len(pack), lengths, is_dense):
         return padded()
-    return Plan("shared" if shares else "packed", Layout.packed(pack), pack_inputs(model, pack, is_dense))
+    split = None if group is None else SplitLayout.of(pack, group)
+    layout = split or Layout.packed(pack)
+    return Plan("shared" if shares else "packed", layout, pack_inputs(model, pack, is_dense, split))
 
 
 def _needs_dense_mask(model: nn.Module) -> bool:

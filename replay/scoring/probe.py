@@ -15,8 +15,10 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
+from replay.distributed import gather_json
 from replay.models.internals import attention_kind, is_autocast_by_accelerate, is_sharded_by_fsdp, is_stateful
 from replay.models.overrides import own_forward, replaced_forward
 from replay.models.wrappers import forward_arguments, input_device, language_model, own_class, text_config, unwrap
@@ -25,12 +27,14 @@ from replay.routing.families import registrations
 from replay.scoring.attention import TreeMask, pack_inputs, takes_mask
 from replay.scoring.head import TransformTracer, as_linear, why_not_linear
 from replay.scoring.layouts import Layout, pack_apart, pack_shared
+from replay.scoring.split import SplitLayout
 
 # The first two share a prompt. Ids are low, far from those that stand for images.
 _SEQUENCES = ([5, 9, 4, 12, 7, 3, 11, 6, 8], [5, 9, 4, 12, 7, 10, 13, 3, 9, 4, 6], [14, 8, 3, 10, 5, 12, 7])
 _FIRST_WITH_OTHER_ENDING = [5, 9, 4, 12, 7, 15, 4, 13, 10]
 _SHORT_WINDOW = 3
 _CHECKED_HEAD_ROWS = 256
+_FAILURES = (TypeError, ValueError, RuntimeError, IndexError, KeyError, AttributeError)
 
 Facts = TypeVar("Facts")
 _locks: "WeakKeyDictionary[nn.Module, RLock]" = WeakKeyDictionary()
@@ -53,17 +57,17 @@ def lock_of(model: nn.Module) -> RLock:
     return _locks.setdefault(language_model(model), RLock())
 
 
-def _once_per_model(probe: Callable[[nn.Module], Facts]) -> Callable[[nn.Module], Facts]:
-    """Keep a probe's result until the model's settings change."""
+def _once_per_model(probe: Callable[..., Facts]) -> Callable[..., Facts]:
+    """Keep a probe's result until the model's settings change. It must not depend on the probe's other arguments."""
     known: WeakKeyDictionary[nn.Module, tuple[object, Facts]] = WeakKeyDictionary()
 
-    def facts(model: nn.Module) -> Facts:
+    def facts(model: nn.Module, *arguments: Any) -> Facts:
         model = unwrap(model, keep_peft=True)
         with lock_of(model):
             settings = _settings(model)
             if model not in known or known[model][0] != settings:
                 with undisturbed(model):
-                    known[model] = settings, probe(model)
+                    known[model] = settings, probe(model, *arguments)
             return known[model][1]
 
     return facts
@@ -220,7 +224,7 @@ def _kernels_restart(layer: Any, device: torch.device) -> bool:
 
 def _probe_packing(model: nn.Module, has_routes: bool, shares: bool) -> PackingFacts:
     """Check that a pack gives the padded layout's hidden states, and that changing one sequence moves no other."""
-    config, device = text_config(model), input_device(model)
+    config = text_config(model)
     is_eager, lengths = attention_kind(config) == "eager", [len(sequence) for sequence in _SEQUENCES]
     pack = pack_shared([np.array(sequence) for sequence in _SEQUENCES]) if shares else pack_apart(lengths)
     rows, layout = Layout.padded(lengths), Layout.packed(pack)
@@ -241,21 +245,45 @@ def _probe_packing(model: nn.Module, has_routes: bool, shares: bool) -> PackingF
             )
         except torch.OutOfMemoryError:
             raise
-        except (TypeError, ValueError, RuntimeError, IndexError, KeyError, AttributeError) as error:
+        except _FAILURES as error:
             return PackingFacts(f"it fails on a packed input ({type(error).__name__}: {error})")
 
     others = slice(lengths[0], None)
     noise = _distance(repeated[others], packed[others])
     if not _distance(changed[others], packed[others]) <= 4 * noise + 1e-6:
         return PackingFacts("in a pack, one sequence changed the hidden states of another")
-    is_half = any(p.dtype.itemsize < 4 for p in model.parameters()) or padded.dtype.itemsize < 4
-    is_half |= torch.is_autocast_enabled("cpu") or any(map(is_autocast_by_accelerate, model.modules()))
-    if not _distance(packed, padded) <= (5e-2 if is_half or device.type != "cpu" else 1e-4):
+    if not _are_alike(model, packed, padded):
         return PackingFacts("packing changed its hidden states")
     masks = inputs.get("attention_mask")
     masks = masks.values() if isinstance(masks, dict) else [masks]
     was_read = any(isinstance(mask, TreeMask) and mask.attention.was_made_dense for mask in masks)
     return PackingFacts(None, shares, reads_mask=is_eager or was_read)
+
+
+@_once_per_model
+def split_obstacle(model: nn.Module, group: "dist.ProcessGroup") -> str | None:
+    """Why ranks cannot divide this model's packs, which they can if tokens meet nowhere but in attention."""
+    pack = pack_apart([len(sequence) for sequence in _SEQUENCES])
+    layout, split = Layout.packed(pack), SplitLayout.of(pack, group)
+    with record_routes(model) if routing_refusal(model) is None and find_routers(model) else nullcontext() as run:
+        whole = _hidden_states(model, layout, _SEQUENCES, None, **pack_inputs(model, pack, dense=False))
+    routes = None if run is None else [run.routes.cpu()[0, slots] for slots in layout.slots]
+    try:
+        divided = _hidden_states(model, split, _SEQUENCES, routes, **pack_inputs(model, pack, False, split))
+    except torch.OutOfMemoryError:
+        raise
+    except _FAILURES as error:
+        return f"it fails on a part of a pack ({type(error).__name__}: {error})"
+    if not all(gather_json(_are_alike(model, divided, whole), group)):
+        return "dividing a pack changed its hidden states, so its tokens meet outside attention"
+    return None
+
+
+def _are_alike(model: nn.Module, actual: Tensor, expected: Tensor) -> bool:
+    """Whether two runs' hidden states differ by no more than the model's rounding explains."""
+    is_half = any(p.dtype.itemsize < 4 for p in model.parameters()) or expected.dtype.itemsize < 4
+    is_half |= torch.is_autocast_enabled("cpu") or any(map(is_autocast_by_accelerate, model.modules()))
+    return _distance(actual, expected) <= (5e-2 if is_half or input_device(model).type != "cpu" else 1e-4)
 
 
 def _hidden_states(model: nn.Module, layout: Layout, sequences: Any, routes: Any, **inputs: Any) -> Tensor:
@@ -269,7 +297,7 @@ def _hidden_states(model: nn.Module, layout: Layout, sequences: Any, routes: Any
     routing = nullcontext() if routes is None else force_routes(model, layout.arrange(routes, -1))
     with routing, replaced_forward(language_model(model).get_output_embeddings(), keep):
         _run(model, layout.arrange([torch.tensor(sequence) for sequence in sequences], 0), **inputs)
-    return seen[0].flatten(0, 1)[torch.cat(layout.slots)]
+    return layout.joined(seen[0]).flatten(0, 1)[torch.cat(layout.slots)]
 
 
 def _run(model: nn.Module, ids: Any = (_SEQUENCES[0][:2],), **inputs: Any) -> Any:

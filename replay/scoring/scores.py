@@ -7,8 +7,10 @@ from functools import cached_property
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
+from replay.distributed import world_size
 from replay.errors import ReplayError, warn_once
 from replay.logprobs import Logprobs, Members
 from replay.metrics import Metrics
@@ -21,9 +23,17 @@ from replay.scoring.media import embedded_inputs
 from replay.scoring.planning import LayoutName, Plan, plan_forward
 from replay.scoring.probe import head_facts, lock_of, routing_refusal
 from replay.scoring.rope import rope_forwards, rope_lengths
+from replay.scoring.split import check_same_call, dividing
 from replay.scoring.targets import Targets
 from replay.scoring.validation import aligned_routes, check_inputs, distributions
 from replay.transfer import to_device
+
+
+class _Joined(NamedTuple):
+    """What a routing run gives, for all the slots of a sequence group."""
+
+    routes: Tensor
+    disagreement: Tensor
 
 
 class _Forward(NamedTuple):
@@ -32,10 +42,12 @@ class _Forward(NamedTuple):
     run: RoutingRun | None
     width: int
     metrics: Metrics
+    joined: _Joined | None
 
     def by_sequence(self, name: str, fill: int) -> Tensor | None:
         """A tensor of the routing run, lined up with the batch's `input_ids`."""
-        return None if self.run is None else self.plan.layout.by_sequence(getattr(self.run, name), self.width, fill)
+        source = self.joined or self.run
+        return None if source is None else self.plan.layout.by_sequence(getattr(source, name), self.width, fill)
 
 
 @dataclass(frozen=True)
@@ -80,6 +92,7 @@ def score(
     rebuild_support: bool = False,
     load_balancing: bool = False,
     loss_hint: Callable[[Tensor], Tensor] | None = None,
+    sequence_group: "dist.ProcessGroup | None" = None,
 ) -> Scores:
     """Run the model once and score the batch's unmasked tokens under the settings they were sampled with.
 
@@ -97,35 +110,50 @@ def score(
             from the trainer's logits.
         load_balancing: Also compute `load_balancing_loss`, from the experts that ran.
         loss_hint: The loss that you will call backward on, from the [B, C] `logprobs`. See `linear_logprobs`.
+        sequence_group: Ranks that divide the batch's tokens (Ulysses sequence parallelism). Each passes the same batch,
+            gets the whole result and calls backward on the same loss. Average the gradients over all ranks, and give
+            `totals` and `Metrics.reduce` a group that holds one rank of each sequence group.
 
     Raises:
         ReplayError: Naming the sample, if it does not fit the model or its kind of logprob is ambiguous.
     """
     if not isinstance(batch, Batch):
         raise ReplayError(f"score takes a Batch, not a {type(batch).__name__}. Build one with replay.collate.")
-    experiences, shape = batch.experiences, batch.mask.shape
+    experiences, shape, group = batch.experiences, batch.mask.shape, dividing(sequence_group)
+    if group is not None:
+        options = [routes, support, layout, entropy_grad, rebuild_support, load_balancing, torch.is_grad_enabled()]
+        check_same_call(experiences, options, group)
     targets = Targets(experiences, distributions(experiences, support=support, rebuild_support=rebuild_support))
-    options, indexes = targets.logprob_options(), to_device(targets.flat_indexes(shape[1]), input_device(model))
-    computed: list[Logprobs] = []
+    indexes = to_device(targets.flat_indexes(shape[1]), input_device(model))
+    computed: list[tuple[Logprobs, Tensor]] = []
 
-    def padded(values: Tensor) -> Tensor:
-        return values.new_zeros(shape.numel()).index_copy(0, indexes.to(values.device), values).view(shape)
+    def padded(values: Tensor, places: Tensor = indexes) -> Tensor:
+        return values.new_zeros(shape.numel()).index_copy(0, places.to(values.device), values).view(shape)
 
-    def compute(head: Head) -> list[Tensor]:
-        hint = None if loss_hint is None else lambda logprobs: loss_hint(padded(logprobs))
-        computed.append(flat := head.logprobs(targets.tokens, entropy_grad=entropy_grad, loss_hint=hint, **options))
+    def compute(head: Head, is_own: Tensor) -> list[Tensor]:
+        own, hint = targets, loss_hint and (lambda logprobs: loss_hint(padded(logprobs)))
+        if group is not None:
+            own = targets.part(is_own)
+            places = to_device(own.flat_indexes(shape[1]), indexes.device)
+            # Backward adds up the gradients that all the group's ranks find for these rows.
+            hint = loss_hint and (lambda logprobs: world_size(group) * loss_hint(padded(logprobs, places)))
+        flat = head.logprobs(own.tokens, entropy_grad=entropy_grad, loss_hint=hint, **own.logprob_options())
+        computed.append((flat, is_own))
         return [flat.logprobs, flat.entropy, *([] if flat.members is None else [flat.members.logprobs])]
 
-    forward = _run_forward(model, batch, compute, routes, layout, load_balancing)
-    flat, output = computed[-1], forward.output
+    forward = _run_forward(model, batch, compute, routes, layout, load_balancing, group)
+    (flat, is_own), output = computed[-1], forward.output
+    if group is not None:
+        flat = targets.joined(flat, is_own, group)
+        flat = flat if entropy_grad else replace(flat, entropy=flat.entropy.detach())
     members = flat.members if len(indexes) else _no_members(flat.logprobs)
     if members is not None:
         rows = indexes.to(members.rows.device)[members.rows]
         members = replace(members, rows=rows, logprobs=tie(members.logprobs, output), shape=tuple(shape))
     imbalance = torch.zeros(len(batch), device=output.device) if load_balancing else None
     if load_balancing and forward.run is not None:
-        slots = to_device(forward.plan.layout.table, output.device)
-        imbalance = tie(forward.run.load_balancing_loss(slots >= 0, slots.clamp(min=0)), output)
+        slots = to_device(forward.plan.layout.own_table(), output.device)
+        imbalance = tie(forward.run.load_balancing_loss(slots >= 0, slots.clamp(min=0), group=group), output)
     logprobs, entropy = tie(padded(flat.logprobs), output), tie(padded(flat.entropy), output)
     metrics = targets.metrics(flat) + forward.metrics
     return Scores(logprobs, entropy, members, imbalance, metrics, forward.plan.name, forward)
@@ -155,7 +183,7 @@ def head_inputs(model: nn.Module, batch: Batch, *, routes: bool = True, layout: 
     """
     kept: list[Head] = []
 
-    def keep(head: Head) -> list[Tensor]:
+    def keep(head: Head, _: Tensor) -> list[Tensor]:
         if isinstance(head, LinearHead):
             hold = Tensor.clone if is_distributed(model) else Tensor.detach  # FSDP frees the weights after the head
             head = replace(head, weight=hold(head.weight), bias=None if head.bias is None else hold(head.bias))
@@ -170,29 +198,34 @@ def head_inputs(model: nn.Module, batch: Batch, *, routes: bool = True, layout: 
 def _run_forward(
     model: nn.Module,
     batch: Batch,
-    compute: Callable[[Head], list[Tensor]],
+    compute: Callable[[Head, Tensor], list[Tensor]],
     routes: bool,
     layout: LayoutName,
     load_balancing: bool,
+    group: "dist.ProcessGroup | None" = None,
 ) -> _Forward:
-    """Run the model, and call `compute` (see `HeadTap`) on the head's rows for the batch's unmasked tokens."""
+    """Run the model, and call `compute` (see `HeadTap`) on the head's rows for the batch's unmasked tokens.
+
+    In a sequence group, the head has some of those rows. `compute` also gets a flag for each token, which says so.
+    """
     if not isinstance(routes, bool):
         raise ReplayError("routes is a switch, True or False. To replay routes of your own, use batch.with_routes.")
     experiences, stock, device = batch.experiences, language_model(model), input_device(model)
     with lock_of(model), ExitStack() as stack:
-        check_inputs(model, experiences)
+        check_inputs(model, experiences, group)
         forced, lengths = aligned_routes(model, experiences) if routes else None, rope_lengths(model, experiences)
-        plan = plan_forward(model, experiences, forced, layout, kinds=lengths)
+        plan = plan_forward(model, experiences, forced, layout, kinds=lengths, group=group)
         predicting = [
             slots[experience.prompt_length - 1 :][: experience.completion_length][experience.action_mask]
             for experience, slots in zip(experiences, plan.layout.slots, strict=True)
         ]
-        slots, shape = to_device(torch.cat(predicting), device), plan.layout.shape
+        is_own = (places := plan.layout.own(torch.cat(predicting))) >= 0
+        slots, shape = to_device(places[is_own], device), plan.layout.shape
         facts, refusal, head = head_facts(model), routing_refusal(model), stock.get_output_embeddings()
 
         def compute_from(hidden: Tensor) -> list[Tensor]:
             linear = as_linear(head, select_slots(hidden, shape, slots)).cut_to(facts.vocabulary)
-            return compute(replace(linear, transform=facts.transform))
+            return compute(replace(linear, transform=facts.transform), is_own)
 
         arranged = None if forced is None else plan.layout.arrange(forced, -1)
         run = stack.enter_context(_routing(model, arranged, refusal, load_balancing))
@@ -207,15 +240,18 @@ def _run_forward(
             tap.finish()
         else:
             warn_once(f"{type(stock).__name__} computes all its logits, which takes memory, because {facts.obstacle}.")
-            compute(ComputedHead(logits := select_slots(model(**inputs).logits, shape, slots)))
+            compute(ComputedHead(logits := select_slots(model(**inputs).logits, shape, slots)), is_own)
             output = logits.new_zeros(())  # the results already depend on the model's output
 
     metrics = Metrics.max("fallback/padded_layout", float(plan.had_to_pad))
     metrics += Metrics.max("fallback/own_head", float(facts.obstacle is not None))
     metrics += Metrics.max("fallback/unseen_routers", float(run is None and refusal is not None))
+    joined = None
     if run is not None:
-        metrics += run.metrics(to_device(plan.layout.tokens_per_slot(), output.device))
-    return _Forward(output, plan, run, max(len(experience.tokens) for experience in experiences), metrics)
+        metrics += run.metrics(to_device(plan.layout.tokens_per_slot(), output.device), group=group)
+        if group is not None:  # now, so that reading a field of the scores is never a collective
+            joined = _Joined(plan.layout.joined(run.routes), plan.layout.joined(run.disagreement))
+    return _Forward(output, plan, run, max(len(experience.tokens) for experience in experiences), metrics, joined)
 
 
 def _routing(

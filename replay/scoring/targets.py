@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
+from replay.distributed import add_parts
 from replay.errors import ReplayError, warn_once
-from replay.logprobs import LogitAdjustments, Logprobs, SampledSequence, Truncation
+from replay.logprobs import LogitAdjustments, Logprobs, Members, SampledSequence, Truncation
 from replay.metrics import Metrics
 from replay.rollouts import Experience, Sampling, Support
 from replay.rollouts.advice import how_to_get
@@ -84,19 +86,22 @@ def distribution_of(experience: Experience, *, support: bool, rebuild_support: b
     return Distribution(applied, None if has_support else recorded, is_as_drawn=is_as_drawn)
 
 
-def scored_tokens(experience: Experience) -> Tensor:
-    return experience.tokens[experience.prompt_length :][experience.action_mask]
+def scored_tokens(experience: Experience, mask: Tensor | None = None) -> Tensor:
+    return experience.tokens[experience.prompt_length :][experience.action_mask if mask is None else mask]
 
 
 class Targets:
     """One row for each unmasked completion token, in row-major order. Everything here is on the host."""
 
-    def __init__(self, experiences: Sequence[Experience], distributions: Sequence[Distribution]) -> None:
+    def __init__(
+        self, experiences: Sequence[Experience], distributions: Sequence[Distribution], masks: Sequence[Tensor] = ()
+    ) -> None:
         self._experiences, self._distributions = experiences, distributions
-        self._scored = [experience.action_mask.nonzero().flatten() for experience in experiences]
+        self._masks = masks or [experience.action_mask for experience in experiences]
+        self._scored = [mask.nonzero().flatten() for mask in self._masks]
         self._counts = torch.tensor([len(scored) for scored in self._scored])
-        self.tokens = torch.cat(list(map(scored_tokens, experiences)))
-        self._support = Support.concat(map(_unmasked_rows, experiences, distributions))
+        self.tokens = torch.cat(list(map(scored_tokens, experiences, self._masks)))
+        self._support = Support.concat(map(_unmasked_rows, self._masks, distributions))
         has_support = self._per_row([each.is_replayed for each in distributions])
         self._is_replayed = has_support & (self._support.counts > 0)
         self._is_rebuilt = self._per_row([each.sampling.truncates for each in distributions]) & ~self._is_replayed
@@ -128,6 +133,32 @@ class Targets:
             "truncation": Truncation.for_sequences(sequences),
         }
 
+    def part(self, is_own: Tensor) -> "Targets":
+        """The rows that `is_own` marks, for one rank of a sequence group."""
+        by_sequence = is_own.split(self._counts.tolist())
+        masks = [mask.masked_scatter(mask, own) for mask, own in zip(self._masks, by_sequence, strict=True)]
+        return Targets(self._experiences, self._distributions, masks)
+
+    def joined(self, own: Logprobs, is_own: Tensor, group: "dist.ProcessGroup") -> Logprobs:
+        """A collective: the scores of all rows, with gradient, from each rank's scores of its `part`."""
+        fields = [each.to(own.logprobs) for each in (own.logprobs, own.entropy, own.support_sizes, own.sampled_added)]
+        given = torch.cat(fields if own.members is None else [*fields, own.members.logprobs])
+        is_given = torch.cat([is_own.repeat(len(fields)), is_own.repeat_interleave(self._support.counts)])
+        places = to_device(is_given.nonzero().flatten(), given.device)
+        whole = add_parts(given.new_zeros(len(is_given)).index_copy(0, places, given), group)
+        logprobs, entropy, sizes, added, members = whole.split([len(is_own)] * len(fields) + [len(self._support.ids)])
+        sizes, added = sizes.detach().long(), added.detach().bool()
+        return Logprobs(logprobs, entropy, self._members(members), sizes, added, own.kernel_fallback)
+
+    def _members(self, logprobs: Tensor) -> Members | None:
+        if not len(logprobs):
+            return None
+        rows, ids = torch.repeat_interleave(self._support.counts.long()), self._support.ids.long()
+        recorded = torch.full(ids.shape, torch.nan) if self._support.logprobs is None else self._support.logprobs
+        on_host = (rows, ids, recorded, ids == self.tokens[rows], self._is_replayed[rows])
+        rows, ids, sampler_logprobs, is_sampled, replayed = (to_device(each, logprobs.device) for each in on_host)
+        return Members(rows, ids, logprobs, sampler_logprobs, is_sampled, replayed, not recorded.isnan().any())
+
     def metrics(self, scored: Logprobs) -> Metrics:
         tokens, sizes = len(self.tokens), scored.support_sizes
         replayed, rebuilt, unmatched, inexact = self._totals
@@ -150,9 +181,8 @@ class Targets:
         return torch.tensor(flags).repeat_interleave(self._counts)
 
 
-def _unmasked_rows(experience: Experience, distribution: Distribution) -> Support:
-    support, mask = distribution.support, experience.action_mask
-    if support is None:
+def _unmasked_rows(mask: Tensor, distribution: Distribution) -> Support:
+    if (support := distribution.support) is None:
         return Support.empty(int(mask.sum()))
     if mask.all():
         return support

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from replay.errors import ReplayError, warn_once
@@ -11,8 +12,11 @@ from replay.rollouts import Experience
 from replay.rollouts.advice import how_to_get
 from replay.routing import find_routers
 from replay.scoring.layouts import input_tokens
+from replay.scoring.media import has_media
+from replay.scoring.planning import check_splits
 from replay.scoring.probe import head_facts, lock_of
 from replay.scoring.rope import rope_lengths
+from replay.scoring.split import dividing
 from replay.scoring.targets import Distribution, distribution_of, scored_tokens
 from replay.values import located
 
@@ -24,13 +28,14 @@ def check(
     routes: bool = True,
     support: bool = True,
     rebuild_support: bool = False,
+    sequence_group: "dist.ProcessGroup | None" = None,
 ) -> None:
     """Raise whatever `score` would raise about this data, without running the model on it.
 
-    Call it on every rank, with or without data: a model's first check includes a two-token forward pass.
+    Call it on every rank, with or without data: a model's first check includes a few tiny forward passes.
     """
     with lock_of(model):
-        check_inputs(model, experiences)
+        check_inputs(model, experiences, dividing(sequence_group))
         distributions(experiences, support=support, rebuild_support=rebuild_support)
         for origin, experience in _with_origins(experiences):
             rope_lengths(model, [experience])
@@ -38,10 +43,17 @@ def check(
                 find_routers(model).align(experience.routed_experts, origin)
 
 
-def check_inputs(model: nn.Module, experiences: Sequence[Experience]) -> None:
+def check_inputs(model: nn.Module, experiences: Sequence[Experience], group: "dist.ProcessGroup | None" = None) -> None:
+    if group is not None:
+        check_splits(model, group)
     embedding, vocabulary = language_model(model).get_input_embeddings(), head_facts(model).vocabulary
     for origin, experience in _with_origins(experiences):
         with located(origin):
+            if group is not None and has_media(experience):
+                raise ReplayError(
+                    "It has media or prompt embeddings, which need a padded batch, and sequence parallelism divides "
+                    "only packs. Score it without a sequence group."
+                )
             _check_media(experience, getattr(embedding, "embedding_dim", None))
             # A placeholder's id may lie past the table, because the model swaps it out before the look-up.
             if experience.multi_modal_inputs is None:

@@ -32,7 +32,7 @@ GROUPED = {"num_attention_heads": 4, "num_key_value_heads": 2}
 
 
 def flash_varlen(
-    q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, softmax_scale, window_size, softcap=0
+    q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, softmax_scale, window_size, softcap=0, sinks=None
 ):
     """Causal FlashAttention on [tokens, heads, dim]: each sequence's last query lines up with its last key."""
     assert cu_seqlens_q.dtype == cu_seqlens_k.dtype == torch.int32
@@ -48,7 +48,9 @@ def flash_varlen(
         scores = scores.masked_fill(distance < 0, -torch.inf)
         if window_size[0] >= 0:
             scores = scores.masked_fill(distance > window_size[0], -torch.inf)
-        parts.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), v[c:d].double()))
+        if sinks is not None:  # one more score for each head, with no value
+            scores = torch.cat([scores, sinks[:, None, None].expand(-1, b - a, 1)], dim=2)
+        parts.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : d - c], v[c:d].double()))
     return torch.cat(parts).to(q.dtype)
 
 
@@ -179,15 +181,19 @@ def test_an_sdpa_model_gathers_each_key_head_once_for_flash(flash_calls, batch, 
 
 @pytest.fixture
 def flash_attention(monkeypatch):
+    return stand_in_for_flash_attention(monkeypatch)
+
+
+def stand_in_for_flash_attention(monkeypatch):
     """Puts stand-ins for the flash_attn package under transformers' own FlashAttention path."""
 
     def flash_attn_varlen_func(
         q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
-        dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0,
+        dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0, s_aux=None,
     ):  # fmt: skip
         assert causal
         return flash_varlen(
-            q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, softmax_scale, window_size, softcap
+            q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, softmax_scale, window_size, softcap, s_aux
         )
 
     def flash_attn_func(q, k, v, **options):
