@@ -53,6 +53,8 @@ def pack_inputs(model: nn.Module, pack: Pack, dense: bool, split: SplitLayout | 
     window = getattr(config, "sliding_window", None) or None
     kinds = set(getattr(config, "layer_types", None) or ["sliding_attention" if window else "full_attention"])
     if takes_mask(model):
+        # transformers takes a lone query for a step of decoding, and lays its heads out as slots.
+        dense |= split is None and len(pack) == 1
         masks: dict[str, Tensor | None] = dict.fromkeys(kinds)
         dtype = stock.dtype if attention_kind(config) == "eager" else torch.bool
         for kind in kinds - {"linear_attention"}:

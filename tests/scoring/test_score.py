@@ -221,6 +221,15 @@ def test_a_dense_model_replays_its_support():
     assert scores.routes is None
 
 
+@pytest.mark.parametrize("layout", ["auto", "packed", "shared"])
+def test_a_pack_of_one_slot_with_grouped_key_heads(layout):
+    model = tiny_model(num_attention_heads=4, num_key_value_heads=2)
+    sample = replay.Experience(tokens=[5, 6], prompt_length=1, logprobs=[-1.0], sampling=replay.Sampling())
+    batch = replay.collate([sample, sample] if layout != "packed" else [sample])
+    logprobs = replay.score(model, batch, layout=layout).logprobs
+    torch.testing.assert_close(logprobs, dense_logprobs(model, batch).float())
+
+
 def test_a_vocabulary_of_three():
     batch = replay.collate(
         replay.Experience(tokens=[1, 2, token, 0], prompt_length=2, logprobs=[-1, -1], sampling=replay.Sampling())
