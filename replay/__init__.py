@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from replay.diagnostics import doctor
     from replay.errors import ReplayError, ReplayWarning
+    from replay.generation import generate
     from replay.integrations.monitor import Monitor
     from replay.logprobs import linear_logprobs, token_logprobs
     from replay.losses import group_advantages, policy_loss, totals
     from replay.metrics import Metrics
     from replay.rollouts import Batch, Experience, Recorder, Sampling, Support, collate, decode, join, load, save
+    from replay.rollouts.tensors import from_tensors
     from replay.routing import force_routes, record_routes, register_router
     from replay.scoring import Scores, score
 
@@ -29,6 +31,8 @@ __all__ = [
     "decode",
     "doctor",
     "force_routes",
+    "from_tensors",
+    "generate",
     "group_advantages",
     "join",
     "linear_logprobs",
@@ -44,7 +48,7 @@ __all__ = [
 
 # Names load on first use, so that `--help` and a misspelt config key are answered without waiting for torch.
 # The modules stand from the bottom up, so finding a name imports little that it does not need.
-_MODULES = ("errors", "metrics", "rollouts", "routing", "logprobs", "losses", "scoring", "diagnostics")
+_MODULES = ("errors", "metrics", "rollouts", "routing", "logprobs", "losses", "scoring", "generation", "diagnostics")
 
 
 def __getattr__(name: str) -> Any:

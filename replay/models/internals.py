@@ -30,6 +30,8 @@ COMPILED_CHILD = "_orig_mod"
 WRAPPED_CHILDREN = (COMPILED_CHILD, "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 # Where transformers' layers and torch's checkpoint_wrapper keep their checkpoint function.
 CHECKPOINT_FUNCTIONS = ("_gradient_checkpointing_func", "checkpoint_fn")
+# The methods in which `generate` builds its logits processors and its stopping criteria from the final settings.
+PROCESSORS_BUILDER, CRITERIA_BUILDER = "_get_logits_processor", "_get_stopping_criteria"
 
 
 def cpu_has_bf16() -> bool:
