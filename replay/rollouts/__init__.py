@@ -6,6 +6,7 @@ from replay.rollouts.experience import Experience, Placeholder, WeightSpan
 from replay.rollouts.files.loading import load
 from replay.rollouts.files.saved import save
 from replay.rollouts.support import Support
+from replay.rollouts.tensors import from_tensors
 from replay.rollouts.turns import join
 from replay.sampling import Sampling
 
@@ -19,6 +20,7 @@ __all__ = [
     "WeightSpan",
     "collate",
     "decode",
+    "from_tensors",
     "join",
     "load",
     "save",

@@ -23,6 +23,8 @@ Engine = Literal["vllm", "sglang"]
 MAX_TOKENS = 2**24
 # vLLM's stand-in for -inf and NaN over HTTP. It passes a finiteness check and then overflows the ratio.
 LOGPROB_SENTINEL = -9999.0
+# The key of `Experience.info` that holds the trainer's own logprob of each completion token, for the doctor.
+TRAINER_LOGPROBS = "trainer_logprobs"
 
 
 class WeightSpan(NamedTuple):
@@ -140,6 +142,7 @@ class Experience:
             ),
             finish_reason="nan" if self.finish_reason == "nan" else "length",
             stop_reason=None,
+            info={name: value[:kept] if name == TRAINER_LOGPROBS else value for name, value in self.info.items()},
         )
 
     def __repr__(self) -> str:
