@@ -70,7 +70,10 @@ def check_tensor(name: str, value: Tensor, logprobs: Tensor, *, per_sequence: bo
     if not isinstance(value, Tensor):
         raise ReplayError(f"{name} must be a tensor, but is a {type(value).__name__}.")
     if logprobs.ndim != 2:
-        raise ReplayError(f"logprobs must be [B, C], one per sampled token, but has shape {list(logprobs.shape)}.")
+        raise ReplayError(
+            f"logprobs must be [B, C], one per sampled token, but has shape {list(logprobs.shape)}. Packed tensors "
+            "need cu_seqlens."
+        )
     sequences = logprobs.shape[0]
     if value.shape != logprobs.shape and not (per_sequence and value.shape in ((sequences,), (sequences, 1))):
         other = f", or [{sequences}]" if per_sequence else ""

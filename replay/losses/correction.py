@@ -1,7 +1,8 @@
 """The half of the loss that has no gradient: importance weights, rejection, mismatch metrics and the step's counts."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,6 +14,7 @@ from replay.losses.aggregation import Totals, count
 from replay.losses.checks import check_tensor
 from replay.losses.inputs import Mismatch, compare, with_token_axis
 from replay.losses.measures import mismatch_metrics, rejection_metrics, weight_metrics
+from replay.losses.packing import Packing
 from replay.losses.recipe import Recipe, as_recipe, normalizes, shrinks, weight_level
 from replay.losses.reductions import as_floats
 from replay.losses.rejection import Rule, rule_name
@@ -40,18 +42,27 @@ def correct(
     old_logprobs: Tensor | None = None,
     staleness: Tensor | None = None,
     totals: Totals | None = None,
+    cu_seqlens: Tensor | Sequence[int] | None = None,
 ) -> Correction:
     """The weights, rejection mask and mismatch metrics that `policy_loss` would use, from the same arguments.
 
     Use it to correct a loss of your own, to measure mismatch alone, or as the pre-pass of a recipe that
     `needs_prepass`: `totals([correct(...) for each micro-batch])`.
     """
-    recipe = as_recipe(recipe)
+    recipe, packing = as_recipe(recipe), Packing(cu_seqlens, mask)
+    logprobs, sampler_logprobs, mask = packing.rows(logprobs=logprobs, sampler_logprobs=sampler_logprobs, mask=mask)
+    advantages, staleness, old_logprobs = packing.rows(
+        advantages=advantages, staleness=staleness, old_logprobs=old_logprobs
+    )
     m = checked_mismatch(recipe, logprobs, sampler_logprobs, advantages, mask, old_logprobs, staleness, totals)
-    return apply_rules(recipe, m, totals)
+    correction = apply_rules(recipe, m, totals)
+    weights, keep = packing.pack(correction.weights, correction.keep)
+    return replace(correction, weights=weights, keep=keep)
 
 
-def totals(masks: Tensor | Iterable[Tensor | Correction], *, group: "dist.ProcessGroup | None" = None) -> Totals:
+def totals(
+    masks: Tensor | Iterable[Tensor | Correction], *, group: "dist.ProcessGroup | None" = None, cu_seqlens: Any = None
+) -> Totals:
     """Count one optimiser step over its micro-batches and ranks. Every rank must call this, even with no masks.
 
     Pass the result to each `policy_loss` of the step and add up their gradients. The losses are already scaled for
@@ -61,8 +72,15 @@ def totals(masks: Tensor | Iterable[Tensor | Correction], *, group: "dist.Proces
         masks: This rank's [B, C] masks, one per micro-batch. A recipe that `needs_prepass` takes what `correct`
             returns for each micro-batch instead.
         group: The ranks that average their gradients. All of them by default.
+        cu_seqlens: For packed masks, [N] or [1, N]: the [B + 1] offsets of one mask, or a list with those of each.
     """
-    parts = [_local(part) for part in ([masks] if isinstance(masks, Tensor) else masks)]
+    if isinstance(masks, Tensor):
+        masks, cu_seqlens = [masks], [cu_seqlens]
+    masks = list(masks)
+    offsets = [None] * len(masks) if cu_seqlens is None else list(cu_seqlens)
+    if len(offsets) != len(masks):
+        raise ReplayError(f"totals got {len(masks)} masks, so cu_seqlens must be a list with the offsets of each.")
+    parts = [_local(*pair) for pair in zip(masks, offsets, strict=True)]
     measured = all(part.weight_sum is not None for part in parts)
     sums = torch.stack([_as_vector(part) for part in parts]).sum(0) if parts else torch.zeros(4, dtype=torch.float64)
     tokens, sequences, weight_sum, weight_count = sum_over_ranks(sums, group)
@@ -70,13 +88,18 @@ def totals(masks: Tensor | Iterable[Tensor | Correction], *, group: "dist.Proces
     return Totals(tokens.long(), sequences.long(), world_size(group), *weights)
 
 
-def _local(part: Tensor | Correction) -> Totals:
+def _local(part: Tensor | Correction, cu_seqlens: Any) -> Totals:
+    if isinstance(part, Tensor):
+        (part,) = Packing(cu_seqlens, part).rows(mask=part)
     if isinstance(part, Tensor) and part.ndim == 2:
         return Totals(*count(part.bool().sum(1)))
     counts = getattr(part, "counts", None)
     if not isinstance(counts, Totals):
         found = f"shape {list(part.shape)}" if isinstance(part, Tensor) else f"a {type(part).__name__}"
-        raise ReplayError(f"totals takes one [B, C] mask (or one result of correct) per micro-batch, but got {found}.")
+        raise ReplayError(
+            f"totals takes one [B, C] mask (or one result of correct) per micro-batch, but got {found}. A packed mask "
+            "needs cu_seqlens."
+        )
     return counts
 
 

@@ -1,5 +1,6 @@
 """`policy_loss`: objective, weight, rejection, penalties and aggregation, put together."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -13,6 +14,7 @@ from replay.losses.correction import Correction, apply_rules, checked_mismatch, 
 from replay.losses.inputs import MIN_TAIL, LiveMembers, Tokens, anchor, compare, live_members
 from replay.losses.measures import member_metrics, objective_metrics
 from replay.losses.objectives import ReferenceKL, Reinforce, Surrogate
+from replay.losses.packing import Packing
 from replay.losses.recipe import Recipe, as_recipe, normalizes, shrinks
 from replay.losses.reductions import clean_logprobs, row_sum
 from replay.metrics import Metrics
@@ -27,7 +29,7 @@ _LOG_TAIL_TOKENS = 10.0
 
 @dataclass(frozen=True)
 class LossOutput:
-    """What `policy_loss` returns."""
+    """What `policy_loss` returns. From packed tensors, [B, C] is their shape."""
 
     loss: Tensor  # the scalar to call `backward` on
     metrics: Metrics  # the mismatch, and what each part of the recipe did
@@ -49,6 +51,7 @@ def policy_loss(
     ref_logprobs: Tensor | None = None,
     entropy: Tensor | None = None,
     staleness: Tensor | None = None,
+    cu_seqlens: Tensor | Sequence[int] | None = None,
 ) -> LossOutput:
     """A policy-gradient loss and its metrics. By default PPO, clipped at 0.2 against the sampler, as a token mean.
 
@@ -70,8 +73,14 @@ def policy_loss(
         ref_logprobs: [B, C], the reference model's.
         entropy: [B, C], with gradient, for the entropy bonus.
         staleness: [B] or [B, C], the weight versions between sampling and now.
+        cu_seqlens: [B + 1] offsets of packed sequences, whose per-token tensors are [N] or [1, N]. It is read on the
+            host. Without it, a packed row counts as one sequence.
     """
-    recipe = as_recipe(recipe)
+    recipe, packing = as_recipe(recipe), Packing(cu_seqlens, mask)
+    logprobs, sampler_logprobs, mask = packing.rows(logprobs=logprobs, sampler_logprobs=sampler_logprobs, mask=mask)
+    advantages, staleness, entropy = packing.rows(advantages=advantages, staleness=staleness, entropy=entropy)
+    old_logprobs, ref_logprobs = packing.rows(old_logprobs=old_logprobs, ref_logprobs=ref_logprobs)
+    members = packing.members(members)
     m = checked_mismatch(recipe, logprobs, sampler_logprobs, advantages, mask, old_logprobs, staleness, totals)
     if members is not None:
         _check_members(members, logprobs)
@@ -99,7 +108,9 @@ def policy_loss(
     share = correction.counts.tokens.to(loss.dtype) / step.tokens.clamp(min=1)
     metrics = correction.metrics + member_metrics(t.members) + policy_metrics + penalty_metrics
     metrics = metrics + Metrics.mean("loss/total", loss, share)
-    return LossOutput(loss * step.ranks, metrics, per_token.detach(), correction.weights, correction.keep)
+    return LossOutput(
+        loss * step.ranks, metrics, *packing.pack(per_token.detach(), correction.weights, correction.keep)
+    )
 
 
 def _policy_term(recipe: Recipe, t: Tokens, correction: Correction, step: Totals) -> tuple[Tensor, Metrics]:
