@@ -9,7 +9,13 @@ from replay.rollouts.experience import Experience, LogprobKind, check_choice, wi
 from replay.rollouts.formats.arrays import ModelShape
 from replay.rollouts.formats.choices import UNFINISHED, read_choice
 from replay.rollouts.formats.draft import RequestBody, settle_kind, to_experience
-from replay.rollouts.formats.frameworks import is_trinity, read_renderers_result, read_trinity
+from replay.rollouts.formats.frameworks import (
+    is_own_record,
+    is_trinity,
+    read_own_record,
+    read_renderers_result,
+    read_trinity,
+)
 from replay.rollouts.formats.streams import Assembler
 from replay.rollouts.formats.text import Text, parse_text
 from replay.rollouts.groups import group_siblings
@@ -198,7 +204,9 @@ class Decoder:
         for place, part in enumerate(parts):
             where = ", ".join(filter(None, [source, f"sample {before + place}"]))
             with located(where), untrusted("The response"):
-                if is_trinity(response):
+                if is_own_record(response):
+                    experience, endpoint, request = read_own_record(part, self._model), "record", None
+                elif is_trinity(response):
                     experience, endpoint, request = read_trinity(part, self._model), "trinity", None
                 else:
                     request = RequestBody(body, part.get("index"), place, len(parts))

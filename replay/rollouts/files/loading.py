@@ -15,8 +15,11 @@ from replay.errors import ReplayError, ReplayWarning
 from replay.io import MAX_RECORD_BYTES
 from replay.rollouts.decoder import Decoder, Record
 from replay.rollouts.experience import Experience, LogprobKind, with_labels
+from replay.rollouts.files.containers import Opener, opener_for
+from replay.rollouts.files.dumps import NAMED_DUMP, DumpReader, Read, holds_rollouts, reading
 from replay.rollouts.files.records import check_size, is_stream_chunk, read_entries
 from replay.rollouts.files.saved import MAGICS, PathLike, SavedFile
+from replay.rollouts.formats.arrays import ModelShape
 from replay.rollouts.formats.draft import RequestBody, media_in
 from replay.rollouts.formats.frameworks import is_trinity
 from replay.rollouts.formats.text import parse_text
@@ -27,8 +30,9 @@ from replay.values import brief, first, get, located, untrusted
 _RECORD_FIELDS = ("request", "response", "reward", "rewards", "group")
 _READABLE = re.compile(r"\.(arrow|parquet|(jsonl?|ndjson|sse)(\.(gz|xz|bz2|zst))?)$", re.IGNORECASE)
 _RESPONSE = re.compile(r"\.response\.(json|sse)$")
-# Written beside the data by `datasets`.
-_SIDE_FILE = re.compile(r"(dataset_info|dataset_dict|state)\.json|cache-[0-9a-f]{16}\w*\.arrow")
+# Written beside the data by `datasets`, and slime's evaluations, which are sampled with other settings.
+_SIDE_FILE = re.compile(r"(dataset_info|dataset_dict|state)\.json|cache-[0-9a-f]{16}\w*\.arrow|eval_[0-9]+\.pt")
+_BESIDE_DUMPS = ("meta.json", "traces.jsonl")  # verl's and prime-rl's
 
 
 def load(
@@ -43,8 +47,10 @@ def load(
 ) -> "Rollouts":
     """The experiences in a file, a folder, a glob, or a list of those.
 
-    Text files hold bare responses or records of `{"request", "response", "reward", "group", ...}`; a record's other
-    fields go to `info`. They are decoded at once. Files written by `save` are memory-mapped and read on access.
+    Text files hold bare responses, the fields of `Experience`, or records of `{"request", "response", "reward",
+    "group", ...}`; a record's other fields go to `info`. They are decoded at once, as are the dumps of slime, miles,
+    verl and prime-rl and files of `from_tensors`' arguments. Files written by `save` are memory-mapped and read on
+    access. No pickled code is run.
 
     Args:
         config, sampling, logprob_kind, require: as for `decode`.
@@ -135,9 +141,24 @@ class Reader:
                     if self.skip_bad:
                         saved.rows = [row for row in saved.rows if self._attempt(saved.__getitem__, row)]
                     yield saved
+                elif opener := opener_for(file.peek()):
+                    yield self._read_dump(path, opener, decoder)
                 else:
                     yield self._read_text(file, path, number, decoder)
             self.bytes_read = before + path.stat().st_size
+
+    def _read_dump(self, path: Path, opener: Opener, decoder: Decoder) -> Iterator[Experience]:
+        def samples(read: Read, where: str) -> list[Experience]:
+            with located(where), reading():
+                found = read()
+            origins = [where] if len(found) == 1 else [f"{where} sequence {number}" for number in range(len(found))]
+            return [decoder.fill_in(with_labels(each, origin=at)) for each, at in zip(found, origins, strict=True)]
+
+        reader = DumpReader(self.max_record_bytes, ModelShape.of(self.config), self.sampling, self.logprob_kind)
+        with located(str(path)):
+            records = reader.records(path, opener)
+        for number, read in enumerate(records):
+            yield from self._attempt(samples, read, f"{path} sample {number}" if len(records) > 1 else str(path)) or ()
 
     def _read_text(self, file: BinaryIO, path: Path, number: int, decoder: Decoder) -> Iterator[Experience]:
         before, records_before, request = self.bytes_read, self._records_read, None
@@ -247,14 +268,18 @@ def _expand(path: Path) -> list[Path]:
     files += [match for match in matches if _is_data(match, match.parent)]
     # A bare * also matches notes and logs, but a pattern such as *.log means what it says.
     if not (files := files or [match for match in matches if match.is_file()]):
-        raise ReplayError(f"{path} holds no rollout files (.jsonl, .json, .sse, .arrow or .parquet).")
+        raise ReplayError(f"{path} holds no rollout files (.jsonl, .json, .sse, .arrow, .parquet or a trainer's dump).")
+    dump_folders = {file.parent for file in files if NAMED_DUMP.fullmatch(file.name)}
+    files = [file for file in files if not (file.name in _BESIDE_DUMPS and dump_folders & {*file.parents})]
     requests = {request for file in files if (request := _request_beside(file))}
     return sorted(set(files) - requests - {each.with_name("index.jsonl") for each in requests}, key=_natural_order)
 
 
 def _is_data(file: Path, folder: Path) -> bool:
     hidden = any(part.startswith((".", "__MACOSX")) for part in file.relative_to(folder).parts)
-    return bool(_READABLE.search(file.name)) and not _SIDE_FILE.fullmatch(file.name) and not hidden and file.is_file()
+    if hidden or _SIDE_FILE.fullmatch(file.name) or not file.is_file():
+        return False
+    return bool(_READABLE.search(file.name)) or holds_rollouts(file)
 
 
 def _request_beside(path: Path) -> Path | None:

@@ -34,7 +34,7 @@ def read_entries(file: BinaryIO, name: str, limit: int, whole: bool = False) -> 
     with located(name):
         refuse_pickle(start)
     if start.startswith(b"PK\x03\x04"):
-        raise ReplayError(f"{name} is a zip archive or a torch.save file. Unpack it first.")
+        raise ReplayError(f"{name} is a zip archive. Unpack it first.")
     # With surrogateescape, bytes that are not UTF-8 spoil only their own line.
     with io.TextIOWrapper(stream, json.detect_encoding(start), errors="surrogateescape") as text:
         yield from _Scanner(text, name, limit).entries(whole)

@@ -1,6 +1,7 @@
-"""Read what other RL frameworks make of a response: prime-rl's forms and Trinity's `Experience`."""
+"""Read what RL frameworks make of a response: prime-rl's forms, Trinity's `Experience`, and the fields of our own."""
 
 from collections.abc import Mapping
+from dataclasses import fields
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from replay.rollouts.formats.draft import Draft
 from replay.rollouts.formats.logprobs import check_member_logprobs, read_support, sampled_logprobs, top_logprobs
 from replay.rollouts.routes import NOT_RECORDED
 from replay.rollouts.support import Support, is_replayed
+from replay.sampling import Sampling
 from replay.values import any_tensor, as_mapping, brief, first, get, integer, integers, token_ids
 
 _COMPACT_FORMAT = "u32-f32-le-v1"
@@ -120,6 +122,26 @@ def _forward_inputs(media: Any) -> dict[str, torch.Tensor]:
 
 def is_trinity(value: Any) -> bool:
     return get(value, "tokens") is not None and get(value, "prompt_length") is not None
+
+
+def is_own_record(value: Any) -> bool:
+    """Whether `value` is a dict of `Experience`'s fields. Trinity's has the same tokens and prompt length."""
+    return isinstance(value, Mapping) and is_trinity(value) and not {"eid", "truncate_status"} & value.keys()
+
+
+def read_own_record(record: Mapping[str, Any], model: ModelShape) -> Experience:
+    """A support is its fields or a list of rows, and the settings are a dict. Other keys go to `info`."""
+    names = {field.name for field in fields(Experience)} - {"origin"}
+    given = {"logprobs": None} | {name: record[name] for name in names if record.get(name) is not None}
+    if isinstance(support := record.get("support"), Mapping):
+        given["support"] = Support(**support)
+    elif isinstance(support, list):
+        given["support"] = Support.from_rows(support)
+    if isinstance(record.get("sampling"), Mapping):
+        given["sampling"] = Sampling(**record["sampling"])
+    others = {name: value for name, value in record.items() if name not in names}
+    given |= {"routed_experts": _routes(record.get("routed_experts"), model)}
+    return Experience(**given | {"info": others | dict(as_mapping(record.get("info"), "info"))})
 
 
 def read_trinity(source: Any, model: ModelShape) -> Experience:

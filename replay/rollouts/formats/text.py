@@ -69,7 +69,8 @@ def refuse_pickle(start: bytes) -> None:
     if start[:4] == b"TRXP" or start[:2] in (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"):
         raise ReplayError(
             "This is pickled data, which can run code when it is read, so it is never opened here. If you trust it, "
-            "load it with the tool that wrote it and pass the objects to replay.decode."
+            "load it with the tool that wrote it and pass the objects to replay.decode, or its tensors to "
+            "replay.from_tensors."
         )
 
 
