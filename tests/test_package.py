@@ -9,7 +9,8 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 LAYERS = [
     *("errors", "io", "distributed", "values", "transfer", "settings", "sampling", "models", "precision", "metrics"),
-    *("rollouts", "routing", "logprobs", "losses", "scoring", "step", "samplers", "diagnostics", "integrations", "cli"),
+    *("rollouts", "routing", "logprobs", "losses", "scoring", "generation", "step", "samplers"),
+    *("diagnostics", "integrations", "cli"),
 ]
 
 
