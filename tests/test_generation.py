@@ -50,7 +50,7 @@ def odd_tokens_only(input_ids, scores):
         ({"top_k": 9, "top_p": 0.8, "min_p": 0.1, "temperature": 1.3}, Sampling(1.3, 9, 0.8, min_p=0.1)),
         ({"repetition_penalty": 1.5, "top_k": 0}, Sampling(repetition_penalty=1.5)),
         ({"sequence_bias": [[[50], 2.0]], "renormalize_logits": True}, Sampling(top_k=50, logit_bias={50: 2})),
-        ({"top_k": 0, "min_new_tokens": 3}, Sampling()),
+        ({"top_k": 0, "min_new_tokens": 1}, Sampling()),
         ({"top_k": 0, "typical_p": 0.5, "no_repeat_ngram_size": 1, "forced_eos_token_id": 20}, Sampling()),
         ({"top_k": 0, "logits_processor": [odd_tokens_only, TemperatureLogitsWarper(0.5)]}, Sampling(0.5)),
         ({"use_cache": False}, Sampling(top_k=50)),
