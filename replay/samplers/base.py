@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import hashlib
 from abc import abstractmethod
 from collections import Counter
@@ -9,7 +10,8 @@ from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from threading import Lock
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from replay.errors import ReplayError, warn_once
 from replay.samplers.config import SamplerConfig
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
 _COUNTED = ("tokens", "failed_samples", "aborted_samples", "retries")
 # So many losses with no success between them are a fault, not bad luck.
 _MOST_LOSSES_IN_A_ROW = 64
+_ONE_AT_A_TIME = Lock()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +38,10 @@ class Request:
     seed: int
     routes_from: int = 0
     """First position whose route is wanted. After a turn of T tokens, T - 1 avoids fetching old routes again."""
+    stop: Sequence[str] = ()
+    """Strings that end the completion. The token that completes one stays in it, and `stop_reason` names the string."""
+    group: int | str | None = None
+    """Requests of one group go to one server, which has their prefix in its cache. Unset: those with one prompt do."""
 
     def __post_init__(self) -> None:
         if len(self.prompt) == 0:
@@ -45,6 +52,8 @@ class Request:
             raise ReplayError(f"routes_from is {self.routes_from}, outside a prompt of {len(self.prompt)} tokens.")
         if self.seed < 0:
             raise ReplayError(f"seed is {self.seed}; it must not be negative. `derive_seed` makes one from anything.")
+        if isinstance(self.stop, str) or not all(isinstance(text, str) and text for text in self.stop):
+            raise ReplayError(f"stop is {self.stop!r:.80}; it must be a list of strings, none of them empty.")
 
 
 def derive_seed(*parts: int | str) -> int:
@@ -57,7 +66,7 @@ def derive_seed(*parts: int | str) -> int:
 
 
 class Sampler(AbstractContextManager["Sampler"]):
-    """Draws completions from the weights that were last pushed to it. Use it from one thread at a time."""
+    """Draws completions from the weights that were last pushed to it. Call `generate` from one thread at a time."""
 
     version: int | None = None
     """The version of the weights last pushed. Samples carry it, as text, in `weight_versions`."""
@@ -67,6 +76,15 @@ class Sampler(AbstractContextManager["Sampler"]):
     @abstractmethod
     def generate(self, requests: Sequence[Request]) -> list[Experience | None]:
         """Draw one result per request, in order; `None` for a sample that was lost. Runs no collective."""
+
+    async def sample(self, request: Request) -> Experience | None:
+        """Draw one result, as `generate` does. Any number of tasks, on any threads' event loops, may wait at once."""
+
+        def alone() -> Experience | None:
+            with _ONE_AT_A_TIME:
+                return self.generate([request])[0]
+
+        return await asyncio.to_thread(alone)
 
     @abstractmethod
     def push(self, policy: nn.Module, version: int) -> None:
@@ -115,20 +133,21 @@ class Lost(NamedTuple):
 class EngineSampler(Sampler):
     """What the embedded and the server samplers share: it checks requests, and counts tokens and lost samples."""
 
+    stops_on_strings: ClassVar[bool] = False
+
     def __init__(self, config: SamplerConfig, model_config: Any, stop_token_ids: Collection[int]) -> None:
         self._config = config
         self._stop_token_ids = sorted(stop_token_ids)
         self._model_config = model_config
         self._vocabulary_size: int = model_config.get_text_config().vocab_size
         self._counts: Counter[str] = Counter()
+        self._counting = Lock()
         self._losses_in_a_row = 0
 
     @abstractmethod
     def _draw(self, requests: Sequence[Request]) -> list[Experience | Lost]: ...
 
     def generate(self, requests: Sequence[Request]) -> list[Experience | None]:
-        if self.version is None:
-            raise ReplayError("The sampler has no weights yet. Call push(policy, version) before generate.")
         admitted = [self._admit(request) for request in requests]
         drawn = iter(self._draw([request for request in admitted if not isinstance(request, Lost)]))
         return [self._account(request if isinstance(request, Lost) else next(drawn)) for request in admitted]
@@ -136,9 +155,18 @@ class EngineSampler(Sampler):
     def take_metrics(self) -> Metrics:
         from replay.metrics import Metrics
 
-        return sum((Metrics.sum(f"sampler/{name}", self._counts.pop(name, 0)) for name in _COUNTED), Metrics())
+        with self._counting:
+            return sum((Metrics.sum(f"sampler/{name}", self._counts.pop(name, 0)) for name in _COUNTED), Metrics())
+
+    def _count(self, name: str, amount: int = 1) -> None:
+        with self._counting:
+            self._counts[name] += amount
 
     def _admit(self, request: Request) -> Request | Lost:
+        if self.version is None:
+            raise ReplayError("The sampler has no weights yet. Call push(policy, version) before generate.")
+        if request.stop and not self.stops_on_strings:
+            raise ReplayError("This sampler cannot end a completion on a string. Use stop_token_ids, or a server.")
         prompt = list(map(int, request.prompt))
         for token in (min(prompt), max(prompt), *dict(request.sampling.logit_bias)):
             if not 0 <= token < self._vocabulary_size:
@@ -157,10 +185,10 @@ class EngineSampler(Sampler):
 
     def _account(self, result: Experience | Lost) -> Experience | None:
         if not isinstance(result, Lost):
-            self._counts["tokens"] += result.completion_length
+            self._count("tokens", result.completion_length)
             self._losses_in_a_row = 0
             return result
-        self._counts["failed_samples"] += 1
+        self._count("failed_samples")
         self._losses_in_a_row += result.is_fault
         if self._losses_in_a_row >= _MOST_LOSSES_IN_A_ROW:
             raise ReplayError(f"Lost {self._losses_in_a_row} samples in a row, the last because {result.reason}.")

@@ -2,9 +2,8 @@
 
 import asyncio
 import os
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, Future
 from threading import Lock, Thread
 from typing import Any
 
@@ -27,15 +26,15 @@ class Transient(Exception):
 class Connection:
     """Runs requests on an event loop of its own, so any thread, a notebook's too, can wait for them or cancel them.
 
-    `gates` names the server's setting that each optional path needs. Retries are added to `counts`.
+    `gates` names the server's setting that each optional path needs. `count` is told of each retry.
     """
 
     def __init__(
-        self, config: ServerConfig, engine: str, default_url: str, gates: Mapping[str, str], counts: Counter[str]
+        self, config: ServerConfig, engine: str, default_url: str, gates: Mapping[str, str], count: Callable[[str], Any]
     ) -> None:
         url = (config.url or default_url).rstrip("/").removesuffix("/v1")
         self.name = f"{engine} at {url}"
-        self._config, self._gates, self._counts = config, gates, counts
+        self._config, self._gates, self._count = config, gates, count
         self._key = os.environ.get(config.api_key_env, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):  # the HTTP library would quote it in its own error
             raise ReplayError(f"The API key in ${config.api_key_env} has characters that no HTTP header can carry.")
@@ -61,10 +60,7 @@ class Connection:
 
     def run(self, work: Callable[..., Any], calls: Iterable[tuple[Any, ...]]) -> list[Any]:
         """Await `work(*args)` for all `calls` at once. A failure, or a signal handler's exception, cancels the rest."""
-        with self._lock:  # work that reached the loop during another thread's `close` would never end
-            if self._closing.is_set():
-                raise ReplayError("The sampler was closed.")
-            futures = [asyncio.run_coroutine_threadsafe(work(*args), self._loop) for args in calls]
+        futures = [self._submit(work, *args) for args in calls]
         try:
             return [future.result() for future in futures]
         except CancelledError:
@@ -72,6 +68,21 @@ class Connection:
         finally:
             for future in futures:
                 future.cancel()
+
+    async def run_async(self, work: Callable[..., Any], *args: Any) -> Any:
+        """Await `work(*args)` from another event loop. Cancelling the caller cancels it."""
+        try:
+            return await asyncio.wrap_future(self._submit(work, *args))
+        except asyncio.CancelledError:
+            if (caller := asyncio.current_task()) and caller.cancelling():
+                raise
+            raise ReplayError("The sampler was closed.") from None
+
+    def _submit(self, work: Callable[..., Any], *args: Any) -> Future[Any]:
+        with self._lock:  # work that reached the loop during another thread's `close` would never end
+            if self._closing.is_set():
+                raise ReplayError("The sampler was closed.")
+            return asyncio.run_coroutine_threadsafe(work(*args), self._loop)
 
     def call(self, path: str, body: dict[str, Any] | None = None, *, expect_json: bool = True) -> Any:
         """GET, or POST if there is a body, with retries. Fails unless the reply reports success."""
@@ -89,7 +100,7 @@ class Connection:
             retry=retry_if_exception_type(Transient),
             stop=stop_after_attempt(self._config.retries + 1),
             wait=wait_exponential(multiplier=FIRST_DELAY, max=LONGEST_DELAY),
-            before_sleep=lambda _: self._counts.update(retries=1),
+            before_sleep=lambda _: self._count("retries"),
             reraise=True,
         )
         # The slot is held through the pauses, so an overloaded server gets fewer requests and not others.

@@ -33,6 +33,7 @@ class ServerSampler(EngineSampler):
     health_path: ClassVar[str]
     finish_field: ClassVar[tuple[str | int, ...]]
     gates: ClassVar[Mapping[str, str]] = {}
+    stops_on_strings = True
 
     def __init__(
         self, config: SamplerConfig, policy: nn.Module, stop_token_ids: Collection[int], output_dir: Path
@@ -45,7 +46,7 @@ class ServerSampler(EngineSampler):
             # Runs may share weights_dir. A resumed run finds its folder again and clears what a crash left there.
             digest = hashlib.sha256(bytes(run)).hexdigest()[:12]
             self._weights_dir = shared.expanduser().resolve() / f"{run.name}-{digest}"
-        self._server = Connection(config.server, self.engine, self.default_url, self.gates, self._counts)
+        self._server = Connection(config.server, self.engine, self.default_url, self.gates, self._count)
         try:
             self._inspect_server()
         except BaseException:
@@ -76,6 +77,12 @@ class ServerSampler(EngineSampler):
         self._delete_weights(keep=folder)
         self.version = version
 
+    async def sample(self, request: Request) -> Experience | None:
+        admitted = self._admit(request)
+        if isinstance(admitted, Lost):
+            return self._account(admitted)
+        return self._account(await self._server.run_async(self._draw_one, admitted, self._payload(admitted)))
+
     def close(self) -> None:
         self._server.close()
         self._delete_weights()
@@ -105,7 +112,7 @@ class ServerSampler(EngineSampler):
         if not isinstance(reply, dict) or reply.get("error"):
             raise Transient(f"{self.generate_path} answered {self._server.quote(str(reply))}")
         if self._field(reply, *self.finish_field) == "abort":
-            self._counts["aborted_samples"] += 1
+            self._count("aborted_samples")
             raise Transient("the engine aborted the sample")
         experience = self._decode(reply, request=payload, sampling=request.sampling)
         if experience.finish_reason not in ("stop", "length"):
@@ -230,6 +237,7 @@ class VllmSampler(ServerSampler):
         if sampling.temperature < 0.01:  # vLLM would raise it to this without saying so
             raise ReplayError(f"vLLM cannot sample at temperature {sampling.temperature:g}. Use 0, or at least 0.01.")
         settings = self._sampling_fields(sampling) | {"max_tokens": request.max_new_tokens, "seed": request.seed}
+        settings["stop"] = list(request.stop)
         settings["logprobs"] = self._config.top_logprobs if wants_support or not sampling.truncates else 0
         if self._wants_routes:
             settings["routed_experts_prompt_start"] = request.routes_from
@@ -269,7 +277,8 @@ class SglangSampler(ServerSampler):
 
     def _payload(self, request: Request) -> dict[str, Any]:
         sampling = request.sampling
-        settings = {"max_new_tokens": request.max_new_tokens, "min_new_tokens": 0, "sampling_seed": request.seed}
+        settings: dict[str, Any] = {"max_new_tokens": request.max_new_tokens, "min_new_tokens": 0}
+        settings |= {"sampling_seed": request.seed, "stop": list(request.stop)}
         payload = {
             "input_ids": request.prompt,
             "sampling_params": self._sampling_fields(sampling) | settings,

@@ -38,6 +38,7 @@ class FakeServer:
     faults: consumed one per generate request. None (behave), an HTTP status, "drop", "cut" (half a body), "hang",
         "abort", or a dict to send as the reply.
     replies: path -> (status, body) to send in place of the real answer.
+    detokenize: ids -> the text in which stop strings are sought.
     calls: (path, body) of every request so far.
     """
 
@@ -53,6 +54,7 @@ class FakeServer:
         self.replies = {}
         self.calls = []
         self.before_generate = lambda: None
+        self.detokenize = lambda ids: "".join(f"<{id}>" for id in ids)
         self._stopping = threading.Event()
         self._lock = threading.Lock()
         self._http = _Http(("127.0.0.1", 0), _Handler)
@@ -102,11 +104,11 @@ class FakeServer:
 
     @torch.no_grad()
     def sample(self, prompt, settings, max_tokens, seed):
-        """The tokens drawn, their routes [T - 1, L, K] and whether a stop token ended them."""
+        """The tokens drawn, their routes [T - 1, L, K] and the stop token or string that ended them, if any."""
         settings = {**HIDDEN_DEFAULTS, **settings}
         generator = torch.Generator().manual_seed(seed)
         ids, drawn, routes = list(prompt), [], None
-        while len(drawn) < max_tokens and not (drawn and drawn[-1].id in settings["stop_token_ids"]):
+        while len(drawn) < max_tokens and self._matched(drawn, settings) is None:
             if self.routes:
                 with record_routes(self.model) as run:
                     logits = self.model(torch.tensor([ids])).logits[0, -1]
@@ -117,7 +119,13 @@ class FakeServer:
             processed = _truncated(tempered, settings["top_k"], settings["top_p"])
             ids.append(int(torch.multinomial(processed.exp(), 1, generator=generator)))
             drawn.append(Token(ids[-1], logits, tempered, processed))
-        return drawn, routes, ids[-1] in settings["stop_token_ids"]
+        return drawn, routes, self._matched(drawn, settings)
+
+    def _matched(self, drawn, settings):
+        if drawn and drawn[-1].id in settings["stop_token_ids"]:
+            return drawn[-1].id
+        text = self.detokenize([token.id for token in drawn])
+        return next((stop for stop in settings.get("stop", ()) if stop in text), None)
 
 
 def _truncated(logprobs, top_k, top_p):
@@ -174,12 +182,12 @@ class FakeVllm(FakeServer):
         if len(prompt) + settings["max_tokens"] > self.context_length:
             return 400, {"error": {"message": "The request is longer than the maximum model length."}}
         limit = 1 if aborted else settings["max_tokens"]
-        drawn, routes, stopped = self.sample(prompt, settings, limit, settings.get("seed", 0))
+        drawn, routes, matched = self.sample(prompt, settings, limit, settings.get("seed", 0))
         choice = {
             "index": 0,
             "logprobs": {"content": [self._entry(token, settings["logprobs"]) for token in drawn]},
-            "finish_reason": "abort" if aborted else "stop" if stopped else "length",
-            "stop_reason": None,
+            "finish_reason": "abort" if aborted else "length" if matched is None else "stop",
+            "stop_reason": matched,
             "token_ids": [token.id for token in drawn],
             "routed_experts": _npy(routes[settings.get("routed_experts_prompt_start", 0) :]) if self.routes else None,
             "sampling_mask": [_members(token).sort().values.tolist() for token in drawn] if self.masks else None,
@@ -239,8 +247,8 @@ class FakeSglang(FakeServer):
         if aborted:
             reason = {"type": "abort", "message": "Aborted"}
             return 200, {"text": "", "output_ids": [], "meta_info": {"finish_reason": reason, "routed_experts": ""}}
-        drawn, routes, stopped = self.sample(prompt, settings, settings["max_new_tokens"], settings["sampling_seed"])
-        reason = {"type": "stop", "matched": drawn[-1].id} if stopped else {"type": "length", "length": len(drawn)}
+        drawn, routes, matched = self.sample(prompt, settings, settings["max_new_tokens"], settings["sampling_seed"])
+        reason = {"type": "length", "length": len(drawn)} if matched is None else {"type": "stop", "matched": matched}
         meta = {
             "id": "1",
             "prompt_tokens": len(prompt),

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import logging
 import lzma
@@ -6,7 +7,6 @@ import resource
 import signal
 import threading
 import traceback
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -163,6 +163,32 @@ def test_requests_overlap_up_to_the_limit(model, connect):
     assert max(arrived[:2]) == 2
 
 
+@both
+def test_a_stop_string_ends_a_sample_on_the_token_that_completes_it(fake, model, connect):
+    sampler = connect(fake(model))
+    (whole,) = sampler.generate(requests(prompts=PROMPTS[:1], max_new_tokens=4))
+    first, second = completion(whole)[:2].tolist()
+    stop = f"{first}><{second}"
+    (cut,) = sampler.generate(requests(prompts=PROMPTS[:1], max_new_tokens=4, stop=["absent", stop]))
+    assert (completion(cut).tolist(), cut.finish_reason, cut.stop_reason) == ([first, second], "stop", stop)
+    assert len(cut.routed_experts) == len(cut.tokens) - 1
+
+
+def test_independent_tasks_sample_at_once_and_closing_ends_their_wait(model, connect):
+    server, together = FakeVllm(model), threading.Barrier(len(PROMPTS), timeout=60)
+    sampler, asked = connect(server), requests(max_new_tokens=2)
+    expected = [each.tokens.tolist() for each in sampler.generate(asked)]
+
+    async def episodes():
+        server.before_generate = together.wait
+        assert [each.tokens.tolist() for each in await asyncio.gather(*map(sampler.sample, asked))] == expected
+        server.faults, server.before_generate = ["hang"], sampler.close
+        with pytest.raises(ReplayError, match="closed"):
+            await sampler.sample(asked[0])
+
+    asyncio.run(episodes())
+
+
 # Faults while sampling
 
 
@@ -205,7 +231,7 @@ def test_a_request_times_out(model):
     with FakeVllm(model) as server:
         server.faults = ["hang"]
         config = SamplerConfig(server={"url": server.url, "timeout": 0.05, "retries": 0}).server
-        link = connection.Connection(config, "vLLM", "", {}, Counter())
+        link = connection.Connection(config, "vLLM", "", {}, print)
         with pytest.raises(ReplayError, match=r"no reply in 0.05 s \(sampler.server.timeout\)"):
             link.call(server.generate_path, {})
         link.close()
