@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from threading import Lock
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from replay.errors import ReplayError, warn_once
 from replay.samplers.config import SamplerConfig
@@ -102,7 +102,12 @@ class Sampler(AbstractContextManager["Sampler"]):
 
 
 def build_sampler(
-    config: SamplerConfig, policy: nn.Module, *, stop_token_ids: Collection[int], output_dir: Path | str | None = None
+    config: SamplerConfig,
+    policy: nn.Module,
+    *,
+    stop_token_ids: Collection[int],
+    output_dir: Path | str | None = None,
+    tokenizer: Any = None,
 ) -> Sampler:
     """Build the sampler that `config` describes. Call it on every rank, and push weights before sampling.
 
@@ -110,11 +115,12 @@ def build_sampler(
         policy: a transformers causal LM, bare or inside PEFT, DDP, FSDP2 or `torch.compile`.
         stop_token_ids: tokens that end a completion. The one that does stays in it.
         output_dir: the run's folder. Weights for a server are written under it unless `server.weights_dir` is set.
+        tokenizer: lets the embedded sampler end a completion on a string. A server has its own.
     """
     if config.kind == "embedded":
         from replay.samplers.embedded import EmbeddedSampler
 
-        return EmbeddedSampler(config, policy, stop_token_ids)
+        return EmbeddedSampler(config, policy, stop_token_ids, tokenizer)
     if output_dir is None:
         raise ReplayError(f"A {config.kind} sampler sends weights through the disk. Pass output_dir.")
     from replay.samplers.server import SglangSampler, VllmSampler
@@ -133,7 +139,7 @@ class Lost(NamedTuple):
 class EngineSampler(Sampler):
     """What the embedded and the server samplers share: it checks requests, and counts tokens and lost samples."""
 
-    stops_on_strings: ClassVar[bool] = False
+    stops_on_strings = False
 
     def __init__(self, config: SamplerConfig, model_config: Any, stop_token_ids: Collection[int]) -> None:
         self._config = config
@@ -166,7 +172,7 @@ class EngineSampler(Sampler):
         if self.version is None:
             raise ReplayError("The sampler has no weights yet. Call push(policy, version) before generate.")
         if request.stop and not self.stops_on_strings:
-            raise ReplayError("This sampler cannot end a completion on a string. Use stop_token_ids, or a server.")
+            raise ReplayError("To end a completion on a string, the sampler needs build_sampler(..., tokenizer=).")
         prompt = list(map(int, request.prompt))
         for token in (min(prompt), max(prompt), *dict(request.sampling.logit_bias)):
             if not 0 <= token < self._vocabulary_size:

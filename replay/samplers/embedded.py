@@ -35,13 +35,17 @@ class _Completion:
         self.routes: Tensor | None = None
         self.random = np.random.default_rng(request.seed)
         self.ended = False
+        self.stop_string: str | None = None
 
 
 class EmbeddedSampler(EngineSampler):
     """Decodes with transformers on a copy of the policy."""
 
-    def __init__(self, config: SamplerConfig, policy: nn.Module, stop_token_ids: Collection[int]) -> None:
+    def __init__(
+        self, config: SamplerConfig, policy: nn.Module, stop_token_ids: Collection[int], tokenizer: Any = None
+    ) -> None:
         super().__init__(config, stock_model(policy).config, stop_token_ids)
+        self._tokenizer, self.stops_on_strings = tokenizer, tokenizer is not None
         self._replica = Replica(policy, config.embedded.precision)
         self.context_length = getattr(self._model_config.get_text_config(), "max_position_embeddings", None)
         self._records_routes = config.routes and bool(find_routers(self._replica.model))
@@ -95,6 +99,9 @@ class EmbeddedSampler(EngineSampler):
                 each.member_counts.append(count)
                 is_full = len(each.logprobs) == each.request.max_new_tokens
                 each.ended = is_full or token in self._stop_token_ids or math.isnan(logprob)
+                if each.request.stop and not math.isnan(logprob):
+                    each.stop_string = _stop_string(each, self._tokenizer)
+                    each.ended |= each.stop_string is not None
             going_on = [index for index, each in enumerate(running) if not each.ended and len(each.tokens) <= longest]
             if not going_on:
                 break
@@ -120,6 +127,7 @@ class EmbeddedSampler(EngineSampler):
         if any(completion.member_counts):
             ids, logprobs = map(torch.cat, zip(*completion.members, strict=True))
             support = Support(ids, completion.member_counts, logprobs, replayed=request.sampling.truncates)
+        has_stopped = completion.stop_string or completion.tokens[-1] in self._stop_token_ids
         return Experience(
             tokens=torch.tensor(completion.tokens),
             prompt_length=len(request.prompt),
@@ -128,9 +136,22 @@ class EmbeddedSampler(EngineSampler):
             support=support,
             sampling=request.sampling,
             logprob_kind="processed",
-            finish_reason="stop" if completion.tokens[-1] in self._stop_token_ids else "length",
+            finish_reason="stop" if has_stopped else "length",
+            stop_reason=completion.stop_string,
             weight_versions=(WeightSpan(str(self.version), 0, len(completion.logprobs)),),
         )
+
+
+def _stop_string(completion: _Completion, tokenizer: Any) -> str | None:
+    """The stop string that the last token has completed. Like the servers, this reads text without special tokens."""
+    tokens, stop = completion.tokens, completion.request.stop
+    start = max(len(completion.request.prompt), len(tokens) - max(len(text.encode()) for text in stop) - 4)
+    # Decoded alone, the first token might lose its space.
+    parts = tokens[max(start - 1, 0) : start], tokens[max(start - 1, 0) :]
+    before, whole = (
+        tokenizer.decode(part, skip_special_tokens=True, clean_up_tokenization_spaces=False) for part in parts
+    )
+    return next((text for text in stop if text in whole[len(before) :]), None)
 
 
 def _rope_switches(config: Any) -> list[int]:

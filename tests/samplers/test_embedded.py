@@ -44,6 +44,26 @@ def embedded(model, precision="fp32", *, batch_size=256, stop=STOP_TOKENS, **set
     return sampler
 
 
+def test_a_stop_string_ends_a_sample_on_the_token_that_completes_it(model):
+    class Words:
+        def decode(self, ids, *_, **__):
+            return "".join(f" {token};" for token in ids).lstrip()
+
+    sampler = build_sampler(SamplerConfig(), model, stop_token_ids=[], tokenizer=Words())
+    sampler.push(model, 0)
+    asked = requests(prompts=PROMPTS[:1] * 3, max_new_tokens=6)
+    drawn = [completion(each).tolist() for each in sampler.generate(asked)]
+    stops = [f"{drawn[0][2]}; {drawn[0][3]}", f" {drawn[1][0]};", f"{PROMPTS[0][-1]}; {drawn[2][0]};"]
+    cut = sampler.generate([replace(each, stop=["absent", stop]) for each, stop in zip(asked, stops, strict=True)])
+    assert [completion(each).tolist() for each in cut] == [drawn[0][:4], drawn[1][:1], drawn[2]]
+    assert [(each.finish_reason, each.stop_reason) for each in cut] == [
+        *(("stop", s) for s in stops[:2]),
+        ("length", None),
+    ]
+    with pytest.raises(ReplayError, match="tokenizer="):
+        embedded(model).generate([replace(asked[0], stop=["a"])])
+
+
 @pytest.mark.parametrize("family", QUICK_FAMILIES + [pytest.param(f, marks=pytest.mark.slow) for f in OTHER_FAMILIES])
 def test_cached_padded_decoding_records_what_a_plain_pass_computes(family):
     # A tiny sparse-attention indexer scores many keys 0, and how it breaks those ties depends on the input's shape.
