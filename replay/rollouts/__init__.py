@@ -2,6 +2,7 @@
 
 from replay.rollouts.batch import Batch, collate
 from replay.rollouts.decoder import Recorder, decode
+from replay.rollouts.episodes import Episode
 from replay.rollouts.experience import Experience, Placeholder, WeightSpan
 from replay.rollouts.files.loading import load
 from replay.rollouts.files.saved import save
@@ -12,6 +13,7 @@ from replay.sampling import Sampling
 
 __all__ = [
     "Batch",
+    "Episode",
     "Experience",
     "Placeholder",
     "Recorder",

@@ -73,6 +73,7 @@ class Experience:
         sampling, logprob_kind: None means unknown. "raw" logprobs come before temperature and truncation,
             "tempered" after temperature, "processed" after both.
         group: any label shared by the samples whose rewards are compared with each other.
+        episode: a label shared, within a group, by the sequences that earned one reward together.
         prompt_embeds: [P, D], used where `is_token_ids` [P] is false, or everywhere if that is None.
         origin: where the sample was read from. Errors about it quote this.
     """
@@ -87,6 +88,7 @@ class Experience:
     logprob_kind: LogprobKind | None = None
     reward: float | None = None
     group: str | int | None = None
+    episode: str | int | None = None
     finish_reason: str | None = None
     stop_reason: str | int | None = None
     weight_versions: tuple[WeightSpan, ...] = ()
@@ -209,6 +211,7 @@ def _labels(given: Experience) -> dict[str, Any]:
     reward, group = (value.item() if getattr(value, "ndim", None) == 0 else value for value in scalars)
     expect(reward, Real, "reward", "a number")
     expect(group, str | Integral, "group", "a string or an integer")
+    expect(given.episode, str | Integral, "episode", "a string or an integer")
     expect(given.sampling, Sampling, "sampling", "a replay.Sampling")
     expect(given.finish_reason, str, "finish_reason", "a string")
     expect(given.stop_reason, str | int, "stop_reason", "a string or a token id")

@@ -52,6 +52,7 @@ def join(turns: Iterable[Experience]) -> Experience:
         engine=_shared(sampled, "engine"),
         reward=first(*(turn.reward for turn in reversed(turns))),
         group=first(*(turn.group for turn in turns), own_group),
+        episode=first(*(turn.episode for turn in turns)),
         finish_reason="nan" if any(turn.finish_reason == "nan" for turn in turns) else last.finish_reason,
         stop_reason=last.stop_reason,
         multi_modal_inputs=with_media.multi_modal_inputs,
