@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[1]
 LAYERS = [
     *("errors", "io", "distributed", "values", "transfer", "settings", "sampling", "models", "precision", "metrics"),
     *("rollouts", "routing", "logprobs", "losses", "scoring", "generation", "step", "samplers"),
-    *("diagnostics", "integrations", "cli"),
+    *("agents", "diagnostics", "integrations", "cli"),
 ]
 
 

@@ -56,7 +56,7 @@ def test_a_misspelt_key_suggests_the_right_one(typo, meant):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        (["steps=0"], "steps is 0.*greater than or equal to 1"),
+        (["steps=-1"], "steps is -1.*greater than or equal to 0"),
         (["optimizer.lr=.nan"], "optimizer.lr is nan"),
         (["sampler.kind=vlm"], "'embedded', 'vllm' or 'sglang'"),
         (["steps"], "key.sub=value"),

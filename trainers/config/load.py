@@ -17,7 +17,10 @@ from trainers.config.reference import sections
 from trainers.config.schema import Config
 
 QUICKSTART = Path(__file__).parents[1] / "quickstart" / "quickstart.yaml"
-_PATH_KEYS = ("model.name", "data.rollouts", "data.prompts", "evaluation.prompts", "loss.reference")
+_PATH_KEYS = (
+    *("model.name", "data.rollouts", "data.prompts", "evaluation.prompts", "loss.reference"),
+    "rollout.response_template",
+)
 SETTINGS = {setting.key: setting for section in sections() for setting in section.settings}
 # What transformers, PEFT and TRL call them.
 _OTHER_NAMES = {

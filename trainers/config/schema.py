@@ -71,6 +71,8 @@ class DataConfig(Section):
     """Of a data set that has several."""
     prompt_column: str = "prompt"
     """Holds text or a list of chat messages. The other columns go to the reward and the environment."""
+    answer_column: str | None = Field(default=None, min_length=1)
+    """What rewards get as `answer`: a column, or a dotted path such as reward_model.ground_truth. Unset: `answer`."""
     chat: bool = False
     """Send a text prompt as a user message, through the chat template."""
     system_prompt: str | None = None
@@ -98,12 +100,26 @@ class RolloutConfig(Section):
     """Keep the likeliest tokens that reach this mass."""
     min_p: float = Field(default=0.0, ge=0, le=1)
     """Keep tokens at least this likely, relative to the likeliest."""
+    stop: list[Annotated[str, Field(min_length=1)]] = Field(default_factory=list)
+    """Strings that end a reply, and stay in it."""
+    tools: list[str] | None = None
+    """`module:function` each. A row's `tools` column chooses among them, or brings JSON schemas."""
     environment: str | None = None
-    """`module:function` that answers each reply with the next message, or ends the episode."""
+    """`module:Class` with one object an episode, or `module:function` that answers each reply."""
     environment_timeout: float | None = Field(default=600.0, gt=0)
-    """Seconds that one call of the environment may take. Past that its episode is dropped and counted. null: never."""
+    """Seconds that one call of a tool, the environment or the agent may take. Past that it is counted. null: never."""
     max_turns: int = Field(default=4, ge=1)
-    """Most replies in an episode with an environment."""
+    """Most replies in an episode with tools or an environment."""
+    max_result_characters: int = Field(default=16384, ge=1)
+    """A tool's result is cut to this length, and the model is told so."""
+    response_template: str | dict[str, Any] | None = None
+    """How tool calls are read: granite, qwen, qwen_xml, or a template of transformers or its JSON file."""
+    history: Literal["append", "render"] = "append"
+    """append keeps earlier turns as they were sampled. render shows them as the chat template would in deployment."""
+    concurrency: int | None = Field(default=None, ge=1)
+    """Most episodes under way on one rank. Unset: all of a step's."""
+    lockstep: bool = False
+    """Take turns together, with sync tools and environments on the main thread, one call at a time."""
     resample_rounds: int = Field(default=0, ge=0)
     """How often a group whose rewards are all equal is replaced with one from another prompt."""
     mask_truncated: bool = False
@@ -162,7 +178,7 @@ class LossConfig(Section):
     max_length: int | None = None
     """What seq-mean-token-sum-norm divides by. Unset: rollout.max_new_tokens."""
     advantages: str | None = None
-    """How a reward is compared with its group, such as grpo, dr_grpo or rloo."""
+    """How a reward is compared with its group: grpo, dr_grpo, rloo or `module:function`."""
     anchor: Literal["auto", "old"] = "auto"
     """old takes the ratio against the trainer before the step. auto does so only when a weight needs it."""
     kl: dict[str, Any] | None = None
@@ -226,6 +242,16 @@ class EvaluationConfig(Section):
     """Completions for each prompt."""
     temperature: float | None = Field(default=None, ge=0)
     """0 is greedy. Unset: as in training."""
+    pass_at: list[Annotated[int, Field(ge=1)]] | None = Field(default=None, min_length=1)
+    """Each k for which to report pass@k. Unset: the powers of two, and evaluation.samples."""
+    pass_reward: float = 1.0
+    """The least reward with which an episode passes."""
+
+    @model_validator(mode="after")
+    def _enough_samples(self) -> Self:
+        if self.pass_at and max(self.pass_at) > self.samples:
+            raise ValueError(f"pass@{max(self.pass_at)} needs that many evaluation.samples, not {self.samples}")
+        return self
 
 
 class CheckConfig(Section):
@@ -274,8 +300,8 @@ class Config(Section):
     """Must be new or empty unless resuming. Unset: a new folder under runs/."""
     resume: bool = False
     """Continue from the newest checkpoint in output_dir, or start there if it has none."""
-    steps: int = Field(default=100, ge=1)
-    """Rollout batches to train on. Also the last policy version."""
+    steps: int = Field(default=100, ge=0)
+    """Rollout batches to train on. Also the last policy version. 0 only evaluates."""
     seed: int = Field(default=0, ge=0)
     """Decides data order, samples and new weights."""
     cpu_threads: Annotated[int, Field(ge=1)] | Literal["all"] | None = None
@@ -303,13 +329,17 @@ class Config(Section):
             raise ValueError("set data.rollouts or data.prompts, not both")
         if self.model.name is None and (data.rollouts or data.prompts or self.evaluation.prompts):
             raise ValueError("set model.name: the quick start's model knows only its own task")
-        if self.model.name is not None and not (data.rollouts or data.prompts):
+        if not self.steps and (self.resume or (self.model.name is not None and not self.evaluation.prompts)):
+            raise ValueError("steps=0 evaluates model.name on evaluation.prompts. Set both, and do not resume")
+        if self.steps and self.model.name is not None and not (data.rollouts or data.prompts):
             raise ValueError("set data.prompts to sample, or data.rollouts to train on recorded rollouts")
         if data.rollouts and (self.evaluation.prompts or rollout.environment or rollout.resample_rounds):
             raise ValueError(
                 "evaluation.prompts, rollout.environment and rollout.resample_rounds need a sampler, "
                 "and data.rollouts has none"
             )
+        if data.rollouts and (rollout.tools is not None or rollout.stop):
+            raise ValueError("rollout.tools and rollout.stop need a sampler, and data.rollouts has none")
         if not data.rollouts and self.sampler.kind == "embedded" and self.sampler.server.url:
             raise ValueError("the embedded sampler uses no sampler.server.url. Set sampler.kind, or the url to null")
         if self.batch.minibatches > rollout.groups:
