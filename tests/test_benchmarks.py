@@ -114,7 +114,7 @@ def test_with_replay_off_both_sides_of_the_step_take_the_same_gradient(monkeypat
 def test_the_listed_rewards_are_the_reward_functions():
     from transformers import AutoTokenizer
 
-    from trainers.data.prompts import as_text
+    from replay.agents.chat import as_text
     from trainers.maths import correct
 
     tokenizer, rollouts = AutoTokenizer.from_pretrained(granite.MODEL), granite.experiences()

@@ -7,9 +7,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
 from replay import Experience, ReplayError
+from replay.agents.chat import Renderer, tagged_reply
 from tests.trainers.runs import write_lines
 from tests.trainers.test_episodes import CHAT, Scripted, open_prompts, play
-from trainers.data.chat import Renderer, tagged_reply
 
 SPECIAL = ["<s>", "<end>", "<stop>", "<user>", "<think>", "</think>"]
 BOS, END, STOP = range(3)

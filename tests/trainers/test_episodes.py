@@ -9,7 +9,7 @@ from replay import Experience, ReplayError, ReplayWarning, Sampling
 from tests.trainers.runs import END, ascii_tokenizer, write_lines
 from trainers import load_config
 from trainers.config.schema import DataConfig
-from trainers.data.episodes import Player
+from trainers.data.episodes import build_player
 from trainers.data.prompts import Prompt, Prompts
 from trainers.data.sources import DataOrder
 
@@ -99,12 +99,13 @@ class Scripted:
         )
 
 
-def play(sampler, content, environment="trainers.calculator:environment", count=1):
-    config = load_config(
-        None, [f"rollout.environment={environment}", "rollout.environment_timeout=1", "rollout.max_turns=3"]
-    )
+def play(sampler, content, environment="trainers.calculator:environment", count=1, lockstep=False):
+    limits = f"rollout={{environment_timeout: 1, max_turns: 3, lockstep: {lockstep}}}"
+    config = load_config(None, [f"rollout.environment={environment}", limits])
     prompt = Prompt(content, list(b"Q:"), {"answer": "6"}, "row 1")
-    return Player(config, sampler, TOKENIZER, [END], ["answer"]).play([(prompt, n) for n in range(count)], Sampling())
+    return build_player(config, sampler, TOKENIZER, [END], ["answer"]).play(
+        [(prompt, n) for n in range(count)], Sampling()
+    )
 
 
 CHAT = [{"role": "user", "content": "Q"}]
@@ -145,7 +146,8 @@ def confused(reply):
 
 def test_a_failing_environment_or_sampler_loses_that_episode_alone():
     with pytest.warns(ReplayWarning, match="KeyError"):
-        episodes, metrics = play(Scripted("go", "what", "go", "done", None), CHAT, f"{__name__}:picky", count=3)
+        sampler = Scripted("go", "what", "go", "done", None)  # Lockstep says who gets which reply.
+        episodes, metrics = play(sampler, CHAT, f"{__name__}:picky", count=3, lockstep=True)
     assert episodes[1:] == [None, None] and episodes[0].completion[1] == {"role": "tool", "content": "6"}
     assert metrics["rollout/environment_failures"] == 1
 
@@ -154,9 +156,10 @@ def unruly(reply):
     return {"hang": lambda: time.sleep(60), "exit": sys.exit, "done": lambda: None}[reply]()
 
 
-def test_an_environment_that_hangs_or_exits_loses_that_episode_alone():
+@pytest.mark.parametrize("lockstep", [False, True])
+def test_an_environment_that_hangs_or_exits_loses_that_episode_alone(lockstep):
     with pytest.warns(ReplayWarning, match="environment_timeout"):
-        episodes, metrics = play(Scripted("hang", "exit", "done"), CHAT, f"{__name__}:unruly", count=3)
+        episodes, metrics = play(Scripted("hang", "exit", "done"), CHAT, f"{__name__}:unruly", 3, lockstep)
     assert [each is None for each in episodes] == [True, True, False] and metrics["rollout/environment_failures"] == 2
 
 

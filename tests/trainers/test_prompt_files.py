@@ -9,7 +9,7 @@ import pytest
 from replay import ReplayError
 from tests.trainers.runs import ascii_tokenizer, write_lines
 from tests.trainers.test_episodes import open_prompts
-from trainers.data.functions import UserFunction
+from trainers.data.functions import user_function
 
 
 def rows_of(path, **settings):
@@ -115,6 +115,6 @@ def echo(answer):
 
 
 def test_a_column_in_capitals_serves_a_parameter_without():
-    function = UserFunction(f"{__name__}:echo", "reward.functions")
+    function = user_function(f"{__name__}:echo", "reward.functions")
     function.check_keywords({"Answer"})
-    assert function.call_each([{"Answer": "007"}]) == ["007"]
+    assert function.call_each([{"Answer": "007"}], None) == ["007"]

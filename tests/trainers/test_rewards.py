@@ -8,8 +8,10 @@ from functools import partial
 import pytest
 
 from replay import Experience, ReplayError, ReplayWarning
+from replay.agents.player import Played
+from replay.rollouts import Episode
 from trainers import load_config
-from trainers.data.rewards import Episode, Rewards
+from trainers.data.rewards import Rewards
 from trainers.tasks import maths
 from trainers.tasks.calculator import environment
 
@@ -83,10 +85,10 @@ def reward(*names, weights="null", timeout=60):
         ),
         ["level"],
     )
-    episodes = [
-        Episode(Experience(tokens=[9, token], prompt_length=1, logprobs=[-1.0]), "q", text, {"level": 10})
-        for token, text in enumerate("abc")
-    ]
+    samples = {
+        text: Experience(tokens=[9, token], prompt_length=1, logprobs=[-1.0]) for token, text in enumerate("abc")
+    }
+    episodes = [Played(Episode(None, None, None, [each]), "q", text, {"level": 10}) for text, each in samples.items()]
     rewarded, metrics = rewards(episodes, step=5)
     return [experience and experience.reward for experience in rewarded], metrics, episodes
 

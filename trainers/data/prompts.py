@@ -1,22 +1,16 @@
 """Prompts from a data set, as token ids."""
 
+import json
+from collections.abc import Collection, Iterator
 from copy import deepcopy
-from dataclasses import dataclass
 from typing import Any
 
+from replay.agents.chat import Messages, Renderer
+from replay.agents.player import Prompt
 from replay.errors import ReplayError
-from replay.values import located
+from replay.values import brief, located
 from trainers.config.schema import DataConfig
-from trainers.data.chat import Messages, Renderer
 from trainers.data.tables import read_table
-
-
-@dataclass(frozen=True)
-class Prompt:
-    content: str | Messages
-    tokens: list[int]
-    columns: dict[str, Any]
-    origin: str
 
 
 class Prompts:
@@ -40,21 +34,36 @@ class Prompts:
             )
         self._column = named[0]
         self.columns = [column for column in columns if column != self._column]
-        rows: Any = self._rows
-        for index, content in enumerate(rows[self._column] if self._is_arrow else (r.get(self._column) for r in rows)):
+        self._own_columns = list(self.columns)
+        for index, content in enumerate(self._values(self._column)):
             self._check(index, content)
+        if (path := config.answer_column) is not None:
+            first = _first_key(path, self.columns, name)
+            for index, value in enumerate(self._values(first)):
+                with located(self._origin(index)):
+                    with_answer({first: value}, path)
+            self.columns += [] if "answer" in self.columns else ["answer"]
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def __getitem__(self, index: int) -> Prompt:
         row = self._rows[index]
-        columns = {name: row.get(name) for name in self.columns}
+        columns = {name: row.get(name) for name in self._own_columns}
         if self._is_arrow:
             columns = {name: _without_nulls(value, _Struct) for name, value in columns.items()}
         content = self._as_sent(row[self._column])
         with located(self._origin(index)):
-            return Prompt(content, self._renderer.prompt(content), deepcopy(columns), self._origin(index))
+            columns = with_answer(deepcopy(columns), self._config.answer_column)
+            return Prompt(content, self._renderer.prompt(content), columns, self._origin(index))
+
+    def column(self, name: str) -> Iterator[tuple[str, Any]]:
+        """Each row's origin, and its value in one column."""
+        return ((self._origin(index), value) for index, value in enumerate(self._values(name)))
+
+    def _values(self, column: str) -> Iterator[Any]:
+        rows: Any = self._rows
+        return iter(rows[column] if self._is_arrow else (row.get(column) for row in rows))
 
     def _as_sent(self, content: str | Messages) -> str | Messages:
         if isinstance(content, str):
@@ -99,6 +108,30 @@ class Prompts:
 
     def _origin(self, index: int) -> str:
         return f"{self._name} row {index + 1}"
+
+
+def with_answer(columns: dict[str, Any], path: str | None) -> dict[str, Any]:
+    """`columns`, with the value at the dotted `path` as their `answer`. The path may lead through lists and JSON."""
+    if path is None:
+        return columns
+    first = _first_key(path, columns, "It")
+    value = columns[first]
+    for key in path.removeprefix(first).split(".")[1:]:
+        try:
+            value = json.loads(value) if isinstance(value, str) else value
+            value = value[int(key)] if isinstance(value, list) else value[key]
+        except (LookupError, TypeError, ValueError):
+            raise ReplayError(f"data.answer_column is {path}, but there is no {key!r} in {brief(value)}.") from None
+    if value is None:
+        raise ReplayError(f"It has no value at {path}, which is data.answer_column.")
+    return {**columns, "answer": value}
+
+
+def _first_key(path: str, columns: Collection[str], whose: str) -> str:
+    """The column where `path` begins. Its own name may hold dots."""
+    if fitting := [column for column in columns if f"{path}.".startswith(f"{column}.")]:
+        return max(fitting, key=len)
+    raise ReplayError(f"{whose} has no column for data.answer_column={path}. It has: {', '.join(columns):.500}.")
 
 
 def _is_message(turn: Any) -> bool:

@@ -2,34 +2,41 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import lru_cache
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
 import replay
 from replay import scoring
+from replay.agents.chat import as_text
+from replay.agents.player import Played, Prompt
 from replay.distributed import gather_json, on_every_rank, own_share
 from replay.errors import ReplayError, warn_once
 from replay.losses import Recipe
 from replay.metrics import Metrics
 from replay.models.wrappers import language_model
-from replay.rollouts import Experience, Sampling
+from replay.rollouts import Episode, Experience, Sampling
+from replay.rollouts.episodes import episode_key
 from replay.rollouts.groups import group_of
 from replay.samplers import Request, build_sampler, derive_seed
+from replay.values import located
 from trainers.checkpoint import Progress
 from trainers.config.schema import Config
-from trainers.data.chat import as_text
-from trainers.data.episodes import Player
-from trainers.data.prompts import Prompt, Prompts
-from trainers.data.rewards import Episode, Rewards, all_equal, describe_groups
+from trainers.data.episodes import build_player
+from trainers.data.evaluation import describe_evaluation
+from trainers.data.prompts import Prompts, with_answer
+from trainers.data.rewards import Rewards, all_equal, describe_groups
 from trainers.policy import Policy
 from trainers.run.console import say
 
 # Rewarded experiences, by the group's number in the step. Numbers do not depend on the count of ranks.
+# Those of one episode carry its id and its reward.
 Groups = dict[int, list[Experience]]
 
 _CHUNK = 256
@@ -62,14 +69,22 @@ class OnlineSource:
         tokenizer, stop_tokens = policy.require_tokenizer(), policy.stop_tokens()
         self._config = config
         self._device = policy.device
-        self._prompts = Prompts(str(data.prompts), data.split, data, tokenizer)
         self._held_out = Prompts(held_out.prompts, held_out.split, data, tokenizer) if held_out.prompts else None
-        columns = set(self._prompts.columns) & set((self._held_out or self._prompts).columns)
-        self._rewards = Rewards(config, columns, tokenizer)
+        trained_on = Prompts(str(data.prompts), data.split, data, tokenizer) if config.steps else None
+        tables = [table for table in (trained_on, self._held_out) if table is not None]
+        self._prompts = tables[0]
+        columns = set(tables[0].columns) & set(tables[-1].columns)
         self._sampling = Sampling(rollout.temperature, rollout.top_k, rollout.top_p, min_p=rollout.min_p)
         self.order = DataOrder(len(self._prompts), config, start.step, start.position)
-        self.sampler = build_sampler(config.sampler, policy.model, stop_token_ids=stop_tokens, output_dir=folder)
-        self._player = Player(config, self.sampler, tokenizer, stop_tokens, columns)
+        self.sampler = build_sampler(
+            config.sampler, policy.model, stop_token_ids=stop_tokens, output_dir=folder, tokenizer=tokenizer
+        )
+        with ExitStack() as held:
+            held.enter_context(self.sampler)
+            self._player = build_player(config, self.sampler, tokenizer, stop_tokens, columns, tables, self._device)
+            held.callback(self._player.close)
+            self._rewards = Rewards(config, columns, tokenizer, self._player)
+            self.close = held.pop_all().close
 
     def probe(self, version: int, count: int, max_new_tokens: int) -> list[Experience]:
         """Samples of the weights last pushed, to measure mismatch on. Does not change what `collect` gives."""
@@ -99,21 +114,16 @@ class OnlineSource:
             metrics += more + Metrics.sum("rollout/resampled_groups", len(prompts))
         return groups, metrics + self.sampler.take_metrics()
 
-    def evaluate(self, step: int) -> Metrics:
-        """Held-out reward of the weights last pushed."""
+    def evaluate(self, step: int) -> tuple[Groups, Metrics]:
+        """Held-out episodes of the weights last pushed, by their row."""
         held_out, settings, sampling = self._held_out, self._config.evaluation, self._sampling
         assert held_out is not None
         if settings.temperature is not None:
             sampling = replace(sampling, temperature=settings.temperature)
         prompts = {row: held_out[row] for row in own_share(min(len(held_out), settings.max_prompts))}
-        groups, _ = self._sample(prompts, settings.samples, sampling, step, ("evaluate",))
+        groups, metrics = self._sample(prompts, settings.samples, sampling, step, ("evaluate",))
         self.sampler.take_metrics()
-        samples = [experience for group in groups.values() for experience in group]
-        return (
-            Metrics.mean("eval/reward", sum(sample.reward or 0.0 for sample in samples), len(samples))
-            + Metrics.mean("eval/length", sum(int(sample.action_mask.sum()) for sample in samples), len(samples))
-            + Metrics.sum("eval/dropped_samples", len(prompts) * settings.samples - len(samples))
-        )
+        return groups, metrics + describe_evaluation(groups.values(), settings)
 
     def _random_prompt(self, *purpose: int | str) -> Prompt:
         return self._prompts[derive_seed(self._config.seed, *purpose) % len(self._prompts)]
@@ -123,15 +133,16 @@ class OnlineSource:
     ) -> tuple[Groups, Metrics]:
         slots = [(group, member) for group in prompts for member in range(size)]
         starts = [(prompts[group], derive_seed(self._config.seed, *purpose, group, member)) for group, member in slots]
+        evaluates = purpose[0] == "evaluate"
         # On the thread that samples ahead, Triton and a reward's `.cuda()` would take GPU 0.
         with torch.accelerator.device_index(None if self._device.type == "cpu" else self._device.index):
-            played, play_metrics = self._player.play(starts, sampling)
+            played, play_metrics = self._player.play(starts, sampling, "eval" if evaluates else "rollout")
             finished = [(group, episode) for (group, _), episode in zip(slots, played, strict=True) if episode]
-            rewarded, reward_metrics = self._rewards([episode for _, episode in finished], step)
+            episodes = [episode for _, episode in finished]
+            rewarded, reward_metrics = self._rewards(episodes, step, "eval" if evaluates else "reward")
         groups: Groups = {group: [] for group in prompts}
-        for (group, _), experience in zip(finished, rewarded, strict=True):
-            if experience is not None:
-                groups[group].append(experience)
+        for (group, _), episode in zip(finished, rewarded, strict=True):
+            groups[group] += episode.experiences if episode else ()
         return groups, play_metrics + reward_metrics
 
 
@@ -173,7 +184,8 @@ class RecordedSource:
             group: [replace(self._experiences[index], reward=r) for index, r in rewards.items() if r is not None]
             for group, rewards in chosen.items()
         }
-        dropped = sum(map(len, chosen.values())) - sum(map(len, groups.values()))
+        unusable = ((g, index) for g, rewards in chosen.items() for index in rewards if rewards[index] is None)
+        dropped = len({(group, episode_key(self._experiences[index], index)) for group, index in unusable})
         return groups, describe_groups(groups.values()) + Metrics.sum("reward/dropped_samples", dropped)
 
     def _load(self) -> Sequence[Experience]:
@@ -191,30 +203,43 @@ class RecordedSource:
 
     def _examine(self, recipe: Recipe) -> list[tuple[int, str, float | None]]:
         """Validate this rank's share against the model, and give each sample's index, group and reward."""
-        has_rewards = any(experience.reward is not None for experience in self._experiences)
+        episodes: dict[object, list[int]] = {}
+        has_rewards = False
+        for index, each in enumerate(self._experiences):
+            episodes.setdefault(episode_key(each, index), []).append(index)
+            has_rewards |= each.reward is not None
         rewards = None
         if self._config.reward.functions or not has_rewards:
-            rewards = Rewards(self._config, self._experiences[0].info, self._policy.tokenizer)
+            rewards = Rewards(self._config, self._columns(self._experiences[0]), self._policy.tokenizer)
         options = self._config.replay.model_dump(include={"routes", "support", "rebuild_support"})
-        share = own_share(len(self._experiences))
+        members = list(episodes.values())
+        share = [members[number] for number in own_share(len(members))]
         rows: list[tuple[int, str, float | None]] = []
         for start in range(0, len(share), _CHUNK):
             indexes = share[start : start + _CHUNK]
-            chunk = [self._experiences[index] for index in indexes]
+            chunk = [self._experiences[index] for index in chain(*indexes)]
             scoring.check(self._policy.model, chunk, **options)
             if recipe.needs_members:
                 _require_member_logprobs(chunk)
-            rewarded = chunk if rewards is None else rewards(list(map(self._episode, chunk)), step=0)[0]
-            rows += zip(indexes, (repr(group_of(each)) for each in chunk), map(_usable_reward, rewarded), strict=True)
+            whole = Episode.from_experiences(chunk)
+            rewarded = whole if rewards is None else rewards(list(map(self._as_played, whole)), step=0)[0]
+            for own, episode, outcome in zip(indexes, whole, rewarded, strict=True):
+                rows += [(index, repr(group_of(episode.experiences[0])), _usable_reward(outcome)) for index in own]
         return rows
 
-    def _episode(self, experience: Experience) -> Episode:
-        tokenizer = self._policy.require_tokenizer()
-        text = as_text(tokenizer, experience.tokens[experience.prompt_length :])
-        if isinstance(messages := experience.info.get("messages"), list):
-            return Episode(experience, messages, [{"role": "assistant", "content": text}], experience.info)
-        prompt = as_text(tokenizer, experience.tokens[: experience.prompt_length])
-        return Episode(experience, prompt, text, experience.info)
+    def _columns(self, experience: Experience) -> dict[str, Any]:
+        with located(experience.origin):
+            return with_answer(experience.info, self._config.data.answer_column)
+
+    def _as_played(self, episode: Episode) -> Played:
+        tokenizer, first = self._policy.require_tokenizer(), episode.experiences[0]
+        columns = self._columns(first)
+        texts = [as_text(tokenizer, each.tokens[each.prompt_length :]) for each in episode.experiences]
+        if isinstance(messages := columns.get("messages"), list):
+            replies = [{"role": "assistant", "content": text} for text in texts]
+            recorded = columns.get("completion") if episode.id is not None else None  # `replay record` keeps it
+            return Played(episode, messages, recorded if isinstance(recorded, list) else replies, columns)
+        return Played(episode, as_text(tokenizer, first.tokens[: first.prompt_length]), "".join(texts), columns)
 
 
 def _require_member_logprobs(experiences: Sequence[Experience]) -> None:
@@ -227,7 +252,7 @@ def _require_member_logprobs(experiences: Sequence[Experience]) -> None:
             )
 
 
-def _usable_reward(experience: Experience | None) -> float | None:
-    if experience is None or experience.reward is None or experience.finish_reason in _UNFINISHED:
+def _usable_reward(episode: Episode | None) -> float | None:
+    if episode is None or episode.reward is None or any(e.finish_reason in _UNFINISHED for e in episode.experiences):
         return None
-    return experience.reward if math.isfinite(experience.reward) else None
+    return episode.reward if math.isfinite(episode.reward) else None

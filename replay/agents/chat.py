@@ -2,19 +2,34 @@
 
 import json
 import re
-from collections.abc import Collection, Iterator
+import secrets
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 from itertools import product
+from os.path import commonprefix
 from typing import Any
 
 from torch import Tensor
 
 from replay.errors import ReplayError
 from replay.rollouts import Experience
+from replay.values import located
 
 Messages = list[dict[str, Any]]
+Tools = list[dict[str, Any]] | None  # JSON schemas
 
-_REPLY = "@@the reply ends here@@"
+_REPLY = f"reply{secrets.token_hex(8)}ends"  # No message can hold it.
+ASK = {"role": "user", "content": "?"}
+_ANY_TOOL: dict[str, Any] = {
+    "type": "function",
+    "function": {
+        "name": "tool0shown",
+        "description": "?",
+        "parameters": {"type": "object", "properties": {"text": {"type": "string", "description": "?"}}},
+    },
+}
+_ANY_CALL = {"id": "000000000", "type": "function", "function": {"name": "unknown", "arguments": {"text": "?"}}}
+_ANY_RESULT = {"role": "tool", "name": "unknown", "tool_call_id": "000000000", "content": "?"}
 _MARKS_REASONING = re.compile(r"think|channel|message", re.IGNORECASE)
 # Text before a continuation. One of them will not merge with whatever it begins with.
 _ANCHORS = ("\n", "0", "a", ".")
@@ -44,12 +59,12 @@ class Renderer:
     def __init__(self, tokenizer: Any, template_options: dict[str, Any]) -> None:
         self._tokenizer = tokenizer
         self._options = template_options
-        self._forms: dict[str, tuple[bool, bool]] = {}
+        self._forms: dict[int, tuple[bool, bool]] = {}
 
-    def prompt(self, content: str | Messages) -> list[int]:
+    def prompt(self, content: str | Messages, tools: Tools = None) -> list[int]:
         """Text gets the tokenizer's opening tokens unless it has them, and never its closing ones."""
         if not isinstance(content, str):
-            return self._encode(self._render(self.checked(content)))
+            return self._encode(self._render(self.checked(content, tools=tools), tools))
         tokens = self._encode(content)
         return tokens if tokens[: len(self._opening)] == self._opening else self._opening + tokens
 
@@ -61,11 +76,29 @@ class Renderer:
                 return whole[len(before) :]
         raise ReplayError(f"The tokenizer cannot append {text!r:.80} to earlier tokens. Start it with a line break.")
 
-    def after_reply(self, history: Messages, added: Messages, last: int, stop_tokens: Collection[int]) -> list[int]:
-        """The tokens between a reply to `history`, which ended on the token `last`, and the next reply."""
+    def after_reply(
+        self,
+        history: Messages,
+        added: Messages,
+        last: int,
+        stop_tokens: Collection[int],
+        calls: Sequence[dict[str, Any]] = (),
+        tools: Tools = None,
+    ) -> list[int]:
+        """The tokens between a reply to `history`, which made `calls` and ended on the token `last`, and the next."""
         # Templates rewrite earlier replies, dropping their reasoning, say. Only what follows the reply is taken.
-        marked = [*history, {"role": "assistant", "content": _REPLY}, *added]
-        text = self._render(self.checked(marked, reply=len(history))).partition(_REPLY)[2]
+        reply: dict[str, Any] = {"role": "assistant", "content": _REPLY}
+        if tools and added and added[0]["role"] == "tool" and self.shows_calls:
+            # A result's header may repeat the call's name, and some templates refuse a result without a call.
+            calls = [_with_arguments(call, {"text": _REPLY}) for call in calls or [_ANY_CALL]]
+            reply = {"role": "assistant", "content": "", "tool_calls": calls}
+        marked = self.checked([*history, reply, *added], len(history), tools)
+        text = self._render(marked, tools).rpartition(_REPLY)[2]
+        if "tool_calls" in reply:  # The model wrote the rest of its call too, up to where the template closes a turn.
+            rest = self._render(marked[: len(history) + 1], tools, add_generation_prompt=False).rpartition(_REPLY)[2]
+            for closer in {*stop_tokens, *self._closers} & self._added.keys():
+                rest = rest.partition(str(self._added[closer]))[0]
+            text = text[len(commonprefix([rest, text])) :]  # noqa: RUF071  # texts, not paths
         tokens = self.continuation(text)
         if last in stop_tokens:  # The model has closed its turn, perhaps with another token than the template would.
             for index, token in enumerate(tokens[:2]):
@@ -73,18 +106,35 @@ class Renderer:
                     return tokens[index + 1 :]
         return tokens
 
-    def checked(self, messages: Messages, reply: int | None = None) -> Messages:
+    def require_tools(self) -> None:
+        """Refuse a template that does not show the tools, or what they return."""
+        with located("The model cannot be given tools"):
+            if _ANY_TOOL["function"]["name"] not in self._render(self.checked([ASK]), [_ANY_TOOL]):
+                raise ReplayError("Its chat template leaves them out. Choose a model or a template that shows them.")
+            self.after_reply([ASK], [_ANY_RESULT], -1, (), tools=[_ANY_TOOL])
+
+    @cached_property
+    def shows_calls(self) -> bool:
+        """Whether the template writes a reply's `tool_calls`."""
+        call = {"role": "assistant", "content": "", "tool_calls": [_ANY_CALL]}
+        try:
+            self.checked([ASK, call, _ANY_RESULT], tools=[_ANY_TOOL])
+        except ReplayError:
+            return False
+        return True
+
+    def checked(self, messages: Messages, reply: int | None = None, tools: Tools = None) -> Messages:
         """`messages` in a form of which the template shows every part, or after `reply` every later one.
 
         Templates differ in whether they take content as text or as parts, and arguments as JSON or as an object. Each
         shape of conversation is tried once, with markers in place of its texts.
         """
         marked, markers = _marked(messages, reply)
-        shape = repr(marked)
+        shape = hash((repr(marked), bool(tools)))
         if shape not in self._forms:
             faults = {}
             for form in product((False, True), repeat=2):
-                faults[form] = self._fault(_in_form(marked, *form), markers, reply is not None)
+                faults[form] = self._fault(_in_form(marked, *form), markers, reply is not None, tools)
                 if faults[form] is None:
                     break
             else:
@@ -92,9 +142,9 @@ class Renderer:
             self._forms[shape] = form
         return _in_form(messages, *self._forms[shape])
 
-    def _fault(self, marked: Messages, markers: dict[str, str], after_reply: bool) -> str | None:
+    def _fault(self, marked: Messages, markers: dict[str, str], after_reply: bool, tools: Tools) -> str | None:
         try:
-            text = self._render(marked)
+            text = self._render(marked, tools)
         except ReplayError as error:
             return str(error)
         if after_reply:
@@ -110,17 +160,23 @@ class Renderer:
                 )
         return None
 
-    def _render(self, messages: Messages, add_generation_prompt: bool = True) -> str:
+    def _render(self, messages: Messages, tools: Tools = None, add_generation_prompt: bool = True) -> str:
+        options = {**self._options, "tools": tools} if tools else self._options
         try:
             return self._tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=add_generation_prompt, **self._options
+                messages, tokenize=False, add_generation_prompt=add_generation_prompt, **options
             )
         except Exception as error:  # A template is code, and may raise anything.
             roles = ", ".join(str(message["role"]) for message in messages)
             raise ReplayError(f"The model's chat template refuses a conversation of {roles}: {error}") from None
 
     def _encode(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=False)
+        # JSON can hold half of a surrogate pair, which no tokenizer takes.
+        return self._tokenizer.encode(text.encode(errors="replace").decode(), add_special_tokens=False)
+
+    @cached_property
+    def _added(self) -> dict[int, Any]:
+        return self._tokenizer.added_tokens_decoder
 
     @cached_property
     def _opening(self) -> list[int]:
@@ -130,11 +186,13 @@ class Renderer:
     @cached_property
     def _closers(self) -> set[int]:
         """The special tokens with which the template ends a message, as opposed to beginning the next."""
-        ask = {"role": "user", "content": "?"}
-        chats = [{**ask, "content": _REPLY}], [ask, {"role": "assistant", "content": _REPLY}]
+        chats = [{**ASK, "content": _REPLY}], [ASK, {"role": "assistant", "content": _REPLY}]
         endings = (self._render(chat, add_generation_prompt=False).partition(_REPLY)[2].strip() for chat in chats)
-        added = self._tokenizer.added_tokens_decoder
-        return {token for ending in endings for token in self.continuation(ending)[:1] if token in added}
+        return {token for ending in endings for token in self.continuation(ending)[:1] if token in self._added}
+
+
+def _with_arguments(call: dict[str, Any], arguments: dict[str, Any]) -> dict[str, Any]:
+    return {**call, "function": {**call["function"], "arguments": arguments}}
 
 
 def _marked(messages: Messages, reply: int | None) -> tuple[Messages, dict[str, str]]:
@@ -151,7 +209,7 @@ def _marked(messages: Messages, reply: int | None) -> tuple[Messages, dict[str, 
     def parts(number: int, content: list[Any]) -> Iterator[dict[str, Any]]:
         for part in content:
             if not (isinstance(part, dict) and isinstance(part.get("text"), str)):
-                raise ReplayError(f"Message {number + 1} holds {part!r:.60}. This trainer's prompts are text alone.")
+                raise ReplayError(f"Message {number + 1} holds {part!r:.60}. Prompts are text alone.")
             yield {**part, "text": mark(number, "the text")}
 
     def call(number: int, given: Any) -> dict[str, Any]:
