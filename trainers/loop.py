@@ -51,9 +51,12 @@ def train(config: Config) -> Result:
                 keep_config(config, run.folder)  # Only now, so that a resume with a mistake leaves the file as it was.
                 with suppress(Stopped):
                     run.take_steps()
-                run.checkpoints.export(run.save())
-                say(f"The model of step {run.progress.step} is in {run.folder / 'model'}")
+                if config.steps:
+                    run.checkpoints.export(run.save())
+                    say(f"The model of step {run.progress.step} is in {run.folder / 'model'}")
                 stopped_by = run.stop.agreed()
+            if not config.steps:
+                return Result(run.folder, 0, stopped_by)
             if run.progress.step < config.steps:
                 say(f"To continue: --config {run.folder / 'config.yaml'} resume=true")
                 return Result(run.folder, run.progress.step, stopped_by)
@@ -83,11 +86,11 @@ class _Run:
             self.source = RecordedSource(config, self.policy, self.rule.recipe, start)
         else:
             self.source = OnlineSource(config, self.policy, folder, start)
-            held.enter_context(self.source.sampler)
+            held.callback(self.source.close)
         schedule = {"max_staleness": config.sampler.max_staleness, "steps": config.steps}
         self.rollouts = RunAhead(self.source.collect, self._push_and_check, wait=self.stop.interruptibly, **schedule)
         held.enter_context(self.rollouts)
-        name = str(config.data.rollouts or config.data.prompts)
+        name = str(config.data.rollouts or config.data.prompts if config.steps else config.evaluation.prompts)
         data = distributed.on_main_rank(lambda: fingerprint(name, self.source.order.size))
         if start.data not in (None, data):
             raise ReplayError(
@@ -159,7 +162,10 @@ class _Run:
         if not (is_due and self.config.evaluation.prompts and isinstance(self.source, OnlineSource)):
             return Metrics()
         self.rollouts.sync(step)
-        return self.stop.interruptibly(partial(self.source.evaluate, step))
+        groups, metrics = self.stop.interruptibly(partial(self.source.evaluate, step))
+        if not self.config.steps:
+            keep_samples([replace(e, group=row) for row in groups for e in groups[row]], self.folder / "rollouts")
+        return metrics
 
     def _keep_rollouts(self, groups: Groups, step: int) -> None:
         if (every := self.config.checkpoint.rollouts_every) and step % every == 0:

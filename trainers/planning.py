@@ -18,6 +18,7 @@ from replay.step import MicroBatch, UpdateRule
 from replay.transfer import to_device
 from trainers.batching import Item, deal
 from trainers.config.schema import Config
+from trainers.data.advantages import advantages_of
 from trainers.policy import Policy, Update
 
 
@@ -41,7 +42,9 @@ def plan_updates(
     groups: Mapping[int, Sequence[Experience]], config: Config, rule: UpdateRule, policy: Policy
 ) -> tuple[list[Update], Metrics]:
     """A collective. Which groups share an update depends on their numbers alone, never on the count of ranks."""
-    samples = {group: _with_advantages(members, config, rule) for group, members in groups.items() if members}
+    samples = distributed.on_every_rank(  # A function of the user's may fail on one rank.
+        lambda: {group: _with_advantages(members, config, rule) for group, members in groups.items() if members}
+    )
     everyone = _summaries(samples)
     updates, count = [], config.batch.minibatches
     ran_tokens = ran_sequences = 0
@@ -75,8 +78,7 @@ def spread(experiences: Sequence[Experience], budget: int, policy: Policy) -> li
 
 
 def _with_advantages(group: Sequence[Experience], config: Config, rule: UpdateRule) -> list[_Rated]:
-    rewards = torch.tensor([experience.reward for experience in group], dtype=torch.float64)
-    advantages = replay.group_advantages(rewards, [0] * len(group), method=rule.recipe.advantages).tolist()
+    advantages = advantages_of(group, config, rule.recipe)
     if config.rollout.mask_truncated:
         group = [replace(each, action_mask=each.action_mask & (each.finish_reason != "length")) for each in group]
     return list(map(_Rated, group, advantages))

@@ -8,13 +8,16 @@ from replay.losses import Recipe, preset
 from replay.rollouts import Sampling
 from replay.step import UpdateRule
 from trainers.config.schema import Config
-from trainers.data.functions import find_function
+from trainers.data import advantages
+from trainers.data.functions import find_function, user_function
 from trainers.data.tables import check_prompt_file
 
 
 def build_rule(config: Config) -> UpdateRule:
     loss = config.loss
     changes = loss.model_dump(exclude_none=True, include={field.name for field in fields(Recipe)})
+    if ":" in changes.get("advantages", ""):
+        user_function(changes.pop("advantages"), "loss.advantages").check_keywords(advantages.KEYWORDS)
     changes = {"max_length": config.rollout.max_new_tokens, **{key: _part(key, changes[key]) for key in changes}}
     try:
         recipe = preset(loss.preset, **changes)
@@ -44,6 +47,8 @@ def _part(key: str, value: Any) -> Any:
 def preflight(config: Config, recipe: Recipe) -> None:
     for reference in config.reward.functions or ():
         find_function(reference, "reward.functions")
+    for reference in config.rollout.tools or ():
+        find_function(reference, "rollout.tools")
     if config.rollout.environment:
         find_function(config.rollout.environment, "rollout.environment")
     for name in filter(None, (config.data.prompts, config.evaluation.prompts)):

@@ -31,6 +31,8 @@ def say_step(step: int, steps: int, values: Mapping[str, float]) -> None:
     values = {key: value for key, value in values.items() if value or key != "train/skipped_updates"}
     shown = [f"{label} {values[key]:{style}}" for label, key, style in _COLUMNS if key in values]
     say("  ".join([f"step {step:>{len(str(steps))}}/{steps}", *shown]))
+    if not steps:  # The run only evaluates.
+        say("\n".join(f"  {key:<32} {value:.4g}" for key, value in values.items() if key.startswith("eval/")))
 
 
 @contextmanager
