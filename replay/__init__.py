@@ -12,12 +12,14 @@ if TYPE_CHECKING:
     from replay.losses import group_advantages, policy_loss, totals
     from replay.metrics import Metrics
     from replay.rollouts import Batch, Experience, Recorder, Sampling, Support, collate, decode, join, load, save
+    from replay.rollouts.episodes import Episode
     from replay.rollouts.tensors import from_tensors
     from replay.routing import force_routes, record_routes, register_router
     from replay.scoring import Scores, score
 
 __all__ = [
     "Batch",
+    "Episode",
     "Experience",
     "Metrics",
     "Monitor",

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from replay.errors import ReplayError, warn_once
 from replay.rollouts.advice import how_to_get
+from replay.rollouts.episodes import Episode, episode_numbers, flattened
 from replay.rollouts.experience import Experience
 from replay.rollouts.groups import group_of
 from replay.rollouts.routes import NOT_RECORDED
@@ -38,6 +39,11 @@ class Batch:
     @property
     def device(self) -> torch.device:
         return self.mask.device
+
+    @cached_property
+    def episodes(self) -> list[int]:
+        """Each row's episode, counted from 0 in this batch, for the `episodes` of advantages and losses."""
+        return episode_numbers(self.experiences)
 
     @cached_property
     def input_ids(self) -> Tensor:
@@ -120,9 +126,9 @@ class Batch:
         return max(len(experience.tokens) for experience in self.experiences)
 
 
-def collate(experiences: Iterable[Experience]) -> Batch:
+def collate(experiences: Iterable[Experience | Episode]) -> Batch:
     """A batch of `experiences` in the order given. Those without a `group` are grouped by identical prompts."""
-    members = tuple(experiences)
+    members = tuple(flattened(experiences))
     if not members:
         raise ReplayError("A batch needs at least one experience, but none were given.")
     for member in members:

@@ -1,7 +1,7 @@
 """`Episode`: the sequences that earned one reward together."""
 
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -9,7 +9,6 @@ import torch
 from replay.errors import ReplayError
 from replay.rollouts.experience import Experience, with_labels
 from replay.rollouts.groups import group_of
-from replay.rollouts.turns import join
 from replay.sampling import Sampling
 from replay.values import brief, first
 
@@ -82,6 +81,12 @@ class Episode:
         return any(each.finish_reason == "length" for each in self.experiences)
 
 
+def flattened(items: Iterable[Experience | Episode]) -> Iterator[Experience]:
+    """`items`, with each episode's experiences in its place."""
+    for item in items:
+        yield from item.experiences if isinstance(item, Episode) else [item]
+
+
 def episode_numbers(experiences: Sequence[Experience]) -> list[int]:
     """Each experience's episode, counted from 0 in order of appearance."""
     numbers: dict[object, int] = {}
@@ -101,6 +106,8 @@ def continued(sequences: Sequence[Experience], prompt: torch.Tensor, sampling: S
 
 def add_turn(sequences: list[Experience], turn: Experience, base: Experience | None) -> int:
     """Put `turn` into `sequences`, and return where. `base` is what `continued` gave before the turn was sampled."""
+    from replay.rollouts.turns import join  # It needs batches, which need episodes.
+
     if base is not None and base in sequences:
         sequences[place := sequences.index(base)] = join([base, turn])
         return place

@@ -162,9 +162,9 @@ def test_files_that_cannot_be_trusted_are_refused(tmp_path, monkeypatch):
     with pytest.raises(ReplayError, match=r"not written by replay\.save"):
         replay.load(path)
     with monkeypatch.context() as patch:
-        patch.setattr(saved, "FORMAT_VERSION", 2)
-        replay.save([experience()], path)
-    with pytest.raises(ReplayError, match=r"version 2.*Upgrade"):
+        patch.setattr(saved, "FORMAT_VERSION", 3)
+        replay.save([experience(episode=1)], path)
+    with pytest.raises(ReplayError, match=r"version 3.*Upgrade"):
         replay.load(path)
     for name in NAMES[:2]:
         replay.save([experience()], tmp_path / name)

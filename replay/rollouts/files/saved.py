@@ -17,6 +17,7 @@ import torch
 
 from replay.errors import ReplayError
 from replay.io import atomic_file
+from replay.rollouts.episodes import Episode, flattened
 from replay.rollouts.experience import Experience, with_labels
 from replay.rollouts.files.records import check_size
 from replay.rollouts.formats.arrays import from_bytes
@@ -34,7 +35,8 @@ _FRAME_MAGICS = 0xFD2FB528, 0x184D2204  # zstd and LZ4
 _TEXT_SUFFIXES = (".json", ".jsonl", ".ndjson", ".sse", ".gz", ".xz", ".bz2", ".zst", ".csv", ".txt")
 _BYTES_PER_BATCH = 2**21
 
-FORMAT_VERSION = 1
+# Version 2 added `episode`. A row without one is still written as version 1, which earlier releases read.
+FORMAT_VERSION = 2
 VERSION_COLUMN = "replay_format_version"
 
 # A type in brackets is a list of it.
@@ -60,6 +62,7 @@ COLUMNS: dict[str, str | list[str]] = {
     "origin": "string",
     "sampling": "string",
     "group": "string",
+    "episode": "string",
     "stop_reason": "string",
     "weight_versions": "string",
     "placeholders": "string",
@@ -69,13 +72,13 @@ COLUMNS: dict[str, str | list[str]] = {
 _LISTS = {name: kind[0] for name, kind in COLUMNS.items() if isinstance(kind, list)}
 _PLAIN = ("tokens", "logprobs", "action_mask", "prompt_length", "reward", "logprob_kind", "finish_reason", "engine")
 _SUPPORT = ("ids", "counts", "logprobs", "replayed")
-_JSON = ("group", "stop_reason", "weight_versions", "placeholders", "info")
+_JSON = ("group", "episode", "stop_reason", "weight_versions", "placeholders", "info")
 _TENSORS = ("prompt_embeds", "is_token_ids", "assistant_tokens_mask")
 _MEDIA_PREFIX = "multi_modal_inputs."
 _ROUTE_DTYPES = {"uint8": "u1", "int16": "<i2"}
 
 
-def save(experiences: Iterable[Experience], path: PathLike) -> None:
+def save(experiences: Iterable[Experience | Episode], path: PathLike) -> None:
     """Write `experiences` to a .arrow file, a .parquet file or, for any other name, a folder with one .arrow file.
 
     The file appears whole or not at all, and replaces one that was saved there before. Experiences are written as
@@ -91,7 +94,7 @@ def save(experiences: Iterable[Experience], path: PathLike) -> None:
     open_writer = partial(pq.ParquetWriter, compression="zstd") if is_parquet else pa.ipc.new_stream
     pool = pa.system_memory_pool()  # Arrow's own keeps growing for dozens of batches
     with atomic_file(target) as file, open_writer(file, schema) as writer:
-        for rows in _batches(experiences):
+        for rows in _batches(flattened(experiences)):
             with untrusted("An experience"):
                 columns = [
                     pa.array([row.get(each.name) for row in rows], each.type, memory_pool=pool) for each in schema
@@ -126,7 +129,7 @@ class SavedFile(Sequence[Experience]):
                 raise ReplayError(f"This dataset was not written by replay.save: its columns are {brief(columns)}.")
             if self.rows:
                 _check_version(self._row(0)[VERSION_COLUMN])
-            if missing := [name for name in COLUMNS if name not in columns]:
+            if missing := [name for name in COLUMNS if name not in (*columns, "episode")]:
                 raise ReplayError(f"The dataset has lost the columns {', '.join(missing)}.")
 
     def __len__(self) -> int:
@@ -241,14 +244,17 @@ def to_row(experience: Experience) -> dict[str, Any]:
     if experience.routed_experts is not None:
         row |= _pack_routes(experience.routed_experts.numpy())
     row |= {name: np.asarray(row[name].numpy(), kind) for name, kind in _LISTS.items() if row.get(name) is not None}
-    return {VERSION_COLUMN: FORMAT_VERSION, "origin": experience.origin, **row}
+    version = 1 if experience.episode is None else FORMAT_VERSION
+    return {VERSION_COLUMN: version, "origin": experience.origin, **row}
 
 
 def from_row(row: dict[str, Any]) -> Experience:
     """The experience in `row`, validated like any other, because the file may have been edited."""
     _check_version(row[VERSION_COLUMN])
     fields = {name: row[name] for name in _PLAIN}
-    fields |= {name: json.loads(row[name]) for name in _JSON if row[name] is not None}
+    fields |= {name: json.loads(row[name]) for name in _JSON if row.get(name) is not None}
+    if row[VERSION_COLUMN] > 1 and "episode" not in row:
+        raise ReplayError("The dataset has lost the column episode.")
     if row["sampling"] is not None:
         fields["sampling"] = Sampling(**json.loads(row["sampling"]))
     if row["support_counts"] is not None:
@@ -259,9 +265,9 @@ def from_row(row: dict[str, Any]) -> Experience:
 
 
 def _check_version(version: Any) -> None:
-    if version != FORMAT_VERSION:
+    if version not in range(1, FORMAT_VERSION + 1):
         raise ReplayError(
-            f"The file has format version {brief(version)}, and this release reads version {FORMAT_VERSION}. "
+            f"The file has format version {brief(version)}, and this release reads up to version {FORMAT_VERSION}. "
             "Upgrade replay-rl."
         )
 
