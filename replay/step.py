@@ -1,7 +1,7 @@
 """One optimiser update's forward passes and loss. The trainer and the TRL adapter both run this."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -9,10 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from replay.errors import ReplayError
-from replay.losses import GSPO, LossOutput, Recipe, Stale, Totals, correct, policy_loss, totals
-from replay.losses.objectives import OBJECTIVES
-from replay.losses.rejection import RULES
-from replay.losses.weights import WEIGHTS
+from replay.losses import LossOutput, Recipe, Stale, Totals, correct, policy_loss, totals
 from replay.metrics import Metrics
 from replay.rollouts import Batch
 from replay.scoring import Scores, score
@@ -24,6 +21,7 @@ class MicroBatch:
     """A batch with the tensors that its loss needs.
 
     A filler has nothing to learn from. It gives a rank the same passes, and so the same collectives, as its peers.
+    Where an episode has several sequences, `episodes` and `episode_tokens` are as for `policy_loss`. Give both.
     """
 
     batch: Batch
@@ -32,6 +30,8 @@ class MicroBatch:
     old_logprobs: Tensor | None = None
     ref_logprobs: Tensor | None = None
     is_filler: bool = False
+    episodes: list[int] | None = None
+    episode_tokens: Tensor | None = None
 
 
 class Denominators(NamedTuple):
@@ -116,6 +116,7 @@ class UpdateRule:
 
         def loss_of(logprobs: Tensor, **scored: Any) -> LossOutput:
             arguments, step = self._loss_arguments(micro, logprobs), denominators and denominators.of_loss
+            arguments["episode_tokens"] = None if self.recipe.needs_whole_episodes else micro.episode_tokens
             return policy_loss(**arguments, **scored, totals=step, ref_logprobs=micro.ref_logprobs)
 
         options: dict[str, Any] = {"entropy_grad": self.recipe.needs_entropy, "load_balancing": self.load_balancing > 0}
@@ -130,7 +131,8 @@ class UpdateRule:
         out = loss_of(scores.logprobs, members=scores.members, entropy=scores.entropy)
         loss, metrics = out.loss, scores.metrics + out.metrics
         if scores.load_balancing_loss is not None:
-            counted = micro.batch.mask.any(dim=1)
+            lengths = micro.batch.mask.sum(dim=1)  # An episode's sequences share its place in the mean, by length.
+            counted = lengths / (lengths if micro.episode_tokens is None else micro.episode_tokens).clamp(min=1)
             imbalance, own = (scores.load_balancing_loss * counted).sum(), counted.sum()
             sequences, ranks = (denominators.given.sequences, denominators.given.ranks) if denominators else (own, 1)
             loss = loss + self.load_balancing * imbalance * ranks / sequences.clamp(min=1)
@@ -153,15 +155,13 @@ class UpdateRule:
             "recipe": self.recipe,
             "old_logprobs": logprobs.detach() if is_own_anchor else micro.old_logprobs,
             "staleness": micro.staleness,
+            "episodes": micro.episodes if self.recipe.needs_whole_episodes else None,
         }
 
 
 def _is_per_token(recipe: Recipe) -> bool:
     """Whether each token's gradient is known to depend on that token's logprob alone."""
-    parts = [part for part in (recipe.weight, *recipe.reject) if part is not None and type(part) is not Stale]
-    return (
-        type(recipe.objective) in {*OBJECTIVES.values()} - {GSPO}
-        and all(type(part) in (*WEIGHTS.values(), *RULES.values()) for part in parts)
-        and all(getattr(part, "level", getattr(part, "scope", None)) == "token" for part in parts)
-        and not (recipe.needs_entropy or recipe.needs_members or recipe.needs_prepass)
-    )
+    if recipe.needs_prepass:
+        return False
+    recipe = replace(recipe, reject=tuple(rule for rule in recipe.reject if type(rule) is not Stale))
+    return not (recipe.needs_whole_episodes or recipe.needs_entropy or recipe.needs_members)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from replay.errors import ReplayError
 from replay.losses.checks import check_choice
+from replay.losses.episodes import EpisodeIds, numbered
 
 Method = Literal["grpo", "dr_grpo", "rloo"]
 
@@ -19,6 +20,7 @@ def group_advantages(
     *,
     method: Method = "grpo",
     singletons: Literal["zero", "reward"] = "zero",
+    episodes: EpisodeIds | None = None,
 ) -> Tensor:
     """Each reward against the others of its group: [B], without gradient, exactly 0 where a group's rewards are equal.
 
@@ -30,10 +32,17 @@ def group_advantages(
         method: `grpo` is `(R - mean) / (std + 1e-6)`, with G - 1 as the variance's divisor for a group of G.
             `dr_grpo` is `R - mean`. `rloo` is R minus the mean of the others.
         singletons: A group of one has no baseline. Its advantage is `zero`, or its `reward` as in verl.
+        episodes: [B] ids, such as `batch.episodes`. An episode counts once, and its sequences share the advantage.
     """
     check_choice("advantage method", method, get_args(Method))
     check_choice("singletons option", singletons, ("zero", "reward"))
     rewards, groups = _checked(rewards, groups)
+    if episodes is not None:
+        numbers = numbered(episodes, len(rewards))
+        first = np.unique(numbers, return_index=True)[1]
+        if not all(torch.equal(each[first][numbers], each) for each in (rewards, groups)):
+            raise ReplayError("The sequences of an episode must have one reward and one group. Give others another id.")
+        return group_advantages(rewards[first], groups[first], method=method, singletons=singletons)[numbers]
     values = rewards.detach().cpu().double()
     ids, group = groups.cpu().unique(return_inverse=True)
 

@@ -12,9 +12,9 @@ from replay.distributed import sum_over_ranks, world_size
 from replay.errors import ReplayError
 from replay.losses.aggregation import Totals, count
 from replay.losses.checks import check_tensor
+from replay.losses.episodes import EpisodeIds, EpisodeRows
 from replay.losses.inputs import Mismatch, compare, with_token_axis
 from replay.losses.measures import mismatch_metrics, rejection_metrics, weight_metrics
-from replay.losses.packing import Packing
 from replay.losses.recipe import Recipe, as_recipe, normalizes, shrinks, weight_level
 from replay.losses.reductions import as_floats
 from replay.losses.rejection import Rule, rule_name
@@ -43,13 +43,14 @@ def correct(
     staleness: Tensor | None = None,
     totals: Totals | None = None,
     cu_seqlens: Tensor | Sequence[int] | None = None,
+    episodes: EpisodeIds | None = None,
 ) -> Correction:
     """The weights, rejection mask and mismatch metrics that `policy_loss` would use, from the same arguments.
 
     Use it to correct a loss of your own, to measure mismatch alone, or as the pre-pass of a recipe that
     `needs_prepass`: `totals([correct(...) for each micro-batch])`.
     """
-    recipe, packing = as_recipe(recipe), Packing(cu_seqlens, mask)
+    recipe, packing = as_recipe(recipe), EpisodeRows(cu_seqlens, mask, episodes)
     logprobs, sampler_logprobs, mask = packing.rows(logprobs=logprobs, sampler_logprobs=sampler_logprobs, mask=mask)
     advantages, staleness, old_logprobs = packing.rows(
         advantages=advantages, staleness=staleness, old_logprobs=old_logprobs
@@ -61,7 +62,11 @@ def correct(
 
 
 def totals(
-    masks: Tensor | Iterable[Tensor | Correction], *, group: "dist.ProcessGroup | None" = None, cu_seqlens: Any = None
+    masks: Tensor | Iterable[Tensor | Correction],
+    *,
+    group: "dist.ProcessGroup | None" = None,
+    cu_seqlens: Any = None,
+    episodes: Any = None,
 ) -> Totals:
     """Count one optimiser step over its micro-batches and ranks. Every rank must call this, even with no masks.
 
@@ -73,14 +78,18 @@ def totals(
             returns for each micro-batch instead.
         group: The ranks that average their gradients. All of them by default.
         cu_seqlens: For packed masks, [N] or [1, N]: the [B + 1] offsets of one mask, or a list with those of each.
+        episodes: The [B] episode ids of one mask, or a list with those of each. No episode may span two masks.
     """
     if isinstance(masks, Tensor):
-        masks, cu_seqlens = [masks], [cu_seqlens]
+        masks, cu_seqlens, episodes = [masks], [cu_seqlens], [episodes]
     masks = list(masks)
     offsets = [None] * len(masks) if cu_seqlens is None else list(cu_seqlens)
     if len(offsets) != len(masks):
         raise ReplayError(f"totals got {len(masks)} masks, so cu_seqlens must be a list with the offsets of each.")
-    parts = [_local(*pair) for pair in zip(masks, offsets, strict=True)]
+    ids = [None] * len(masks) if episodes is None else list(episodes)
+    if len(ids) != len(masks):
+        raise ReplayError(f"totals got {len(masks)} masks, so episodes must be a list with the ids of each.")
+    parts = [_local(*each) for each in zip(masks, offsets, ids, strict=True)]
     measured = all(part.weight_sum is not None for part in parts)
     sums = torch.stack([_as_vector(part) for part in parts]).sum(0) if parts else torch.zeros(4, dtype=torch.float64)
     tokens, sequences, weight_sum, weight_count = sum_over_ranks(sums, group)
@@ -88,9 +97,9 @@ def totals(
     return Totals(tokens.long(), sequences.long(), world_size(group), *weights)
 
 
-def _local(part: Tensor | Correction, cu_seqlens: Any) -> Totals:
+def _local(part: Tensor | Correction, cu_seqlens: Any, episodes: EpisodeIds | None) -> Totals:
     if isinstance(part, Tensor):
-        (part,) = Packing(cu_seqlens, part).rows(mask=part)
+        (part,) = EpisodeRows(cu_seqlens, part, episodes).rows(mask=part)
     if isinstance(part, Tensor) and part.ndim == 2:
         return Totals(*count(part.bool().sum(1)))
     counts = getattr(part, "counts", None)

@@ -11,10 +11,10 @@ from replay.errors import ReplayError
 from replay.losses.aggregation import Totals, aggregate
 from replay.losses.checks import check_tensor
 from replay.losses.correction import Correction, apply_rules, checked_mismatch, mean_weight
+from replay.losses.episodes import EpisodeIds, EpisodeRows
 from replay.losses.inputs import MIN_TAIL, LiveMembers, Tokens, anchor, compare, live_members
 from replay.losses.measures import member_metrics, objective_metrics
 from replay.losses.objectives import ReferenceKL, Reinforce, Surrogate
-from replay.losses.packing import Packing
 from replay.losses.recipe import Recipe, as_recipe, normalizes, shrinks
 from replay.losses.reductions import clean_logprobs, row_sum
 from replay.metrics import Metrics
@@ -52,6 +52,8 @@ def policy_loss(
     entropy: Tensor | None = None,
     staleness: Tensor | None = None,
     cu_seqlens: Tensor | Sequence[int] | None = None,
+    episodes: EpisodeIds | None = None,
+    episode_tokens: Tensor | None = None,
 ) -> LossOutput:
     """A policy-gradient loss and its metrics. By default PPO, clipped at 0.2 against the sampler, as a token mean.
 
@@ -75,8 +77,11 @@ def policy_loss(
         staleness: [B] or [B, C], the weight versions between sampling and now.
         cu_seqlens: [B + 1] offsets of packed sequences, whose per-token tensors are [N] or [1, N]. It is read on the
             host. Without it, a packed row counts as one sequence.
+        episodes: [B] ids, read on the host, such as `batch.episodes`. Sequences with one id count as one sequence.
+        episode_tokens: [B], in place of `episodes` where those are spread over several calls: the tokens under the
+            masks of each sequence's whole episode. It needs `totals` that count episodes.
     """
-    recipe, packing = as_recipe(recipe), Packing(cu_seqlens, mask)
+    recipe, packing = as_recipe(recipe), EpisodeRows(cu_seqlens, mask, episodes)
     logprobs, sampler_logprobs, mask = packing.rows(logprobs=logprobs, sampler_logprobs=sampler_logprobs, mask=mask)
     advantages, staleness, entropy = packing.rows(advantages=advantages, staleness=staleness, entropy=entropy)
     old_logprobs, ref_logprobs = packing.rows(old_logprobs=old_logprobs, ref_logprobs=ref_logprobs)
@@ -99,6 +104,8 @@ def policy_loss(
     policy, policy_metrics = _policy_term(recipe, t, correction, step)
     per_token, penalty_metrics = _add_penalties(policy, recipe, t, ref_logprobs, entropy)
     lengths = row_sum(t.mask) if shrinks(recipe) else m.given
+    if episode_tokens is not None:
+        lengths = _checked_episode_tokens(episode_tokens, recipe, lengths, episodes, totals)
     loss = aggregate(row_sum(per_token), lengths, step, recipe.aggregation, recipe.max_length)
     if recipe.reject:
         # A NaN from the trainer fails every rule's comparison, so rejection would hide it. This adds 0 or NaN.
@@ -152,6 +159,17 @@ def _check_members(members: "Members", logprobs: Tensor) -> None:
             f"members belong to scores of shape {list(members.shape)}, but logprobs has shape {list(logprobs.shape)}. "
             "Take both from the same score call, and slice or pad the batch rather than its scores."
         )
+
+
+def _checked_episode_tokens(
+    tokens: Tensor, recipe: Recipe, lengths: Tensor, episodes: EpisodeIds | None, totals: Totals | None
+) -> Tensor:
+    if recipe.needs_whole_episodes:
+        raise ReplayError("This recipe reads whole sequences. Keep each episode in one call, and pass episodes=.")
+    if episodes is not None or totals is None:
+        raise ReplayError("episode_tokens takes the place of episodes, and needs totals(masks, episodes=...).")
+    check_tensor("episode_tokens", tokens, lengths, per_sequence=True)
+    return tokens.reshape(-1, 1).to(lengths.dtype)
 
 
 def _check_anchor(recipe: Recipe, old_logprobs: Tensor | None, members: "Members | None") -> None:

@@ -77,6 +77,16 @@ class Recipe(Checked):
         return any(isinstance(rule, Stale) for rule in self.reject)
 
     @property
+    def needs_whole_episodes(self) -> bool:
+        """Whether a token's loss may depend on the rest of its episode, beyond how many tokens that has."""
+        parts = [part for part in (self.weight, *self.reject) if part is not None]
+        return self.needs_prepass or not (
+            type(self.objective) in {*OBJECTIVES.values()} - {GSPO}
+            and all(type(part) in (*WEIGHTS.values(), *RULES.values()) for part in parts)
+            and all(getattr(part, "level", getattr(part, "scope", None)) == "token" for part in parts)
+        )
+
+    @property
     def needs_prepass(self) -> bool:
         """A split step needs `totals` of every micro-batch's `correct(...)`, not of its mask."""
         return normalizes(self) or shrinks(self)
