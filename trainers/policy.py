@@ -18,6 +18,7 @@ import replay
 from replay.errors import ReplayError, warn_once
 from replay.losses import Totals
 from replay.metrics import Metrics
+from replay.models.loading import stop_tokens_of
 from replay.models.wrappers import language_model
 from replay.precision import emulated_half_matmuls
 from replay.rollouts import Batch
@@ -145,9 +146,7 @@ class Policy:
         return self.tokenizer
 
     def stop_tokens(self) -> list[int]:
-        listed = language_model(self.model).generation_config.eos_token_id
-        tokens = {*(listed if isinstance(listed, list) else [listed]), self.require_tokenizer().eos_token_id}
-        return sorted(tokens - {None})
+        return stop_tokens_of(language_model(self.model).generation_config, self.require_tokenizer())
 
     def save(self, folder: Path) -> None:
         """A collective. `folder/model` opens with `from_pretrained`; under LoRA it holds the adapters alone."""

@@ -171,6 +171,19 @@ def checkpoint_file(name: str, file: str, revision: str | None = None) -> Path:
         return Path(cached_file(name, file, revision=revision))
 
 
+def load_architecture(name: str, *, revision: str | None = None, trust_remote_code: bool = False) -> Any:
+    """The model on the meta device, with its generation config. No weights are read or downloaded."""
+    from transformers import AutoModelForCausalLM, GenerationConfig
+
+    config = load_config(name, revision=revision, trust_remote_code=trust_remote_code)
+    with _explained(f"the model {name}"), torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
+    base, revision = _base(name, revision)
+    with suppress(OSError):  # A checkpoint need not have one.
+        model.generation_config = GenerationConfig.from_pretrained(base, revision=revision)
+    return model
+
+
 def load_tokenizer(name: str, *, revision: str | None = None, trust_remote_code: bool = False) -> Any | None:
     """The checkpoint's tokenizer, or `None` if it has none. An adapter without one gets its base's."""
     from transformers import AutoTokenizer
@@ -185,6 +198,12 @@ def load_tokenizer(name: str, *, revision: str | None = None, trust_remote_code:
         if len(tokenizer) > len(tokenizer.all_special_ids) + 1:
             return tokenizer
     return None
+
+
+def stop_tokens_of(generation_config: Any, tokenizer: Any) -> list[int]:
+    """The tokens that end a reply."""
+    listed = generation_config.eos_token_id
+    return sorted({*(listed if isinstance(listed, list) else [listed]), tokenizer.eos_token_id} - {None})
 
 
 def adapter_settings(name: str, revision: str | None = None) -> dict[str, Any] | None:

@@ -36,11 +36,14 @@ class ServerSampler(EngineSampler):
     stops_on_strings = True
 
     def __init__(
-        self, config: SamplerConfig, policy: nn.Module, stop_token_ids: Collection[int], output_dir: Path
+        self, config: SamplerConfig, policy: nn.Module, stop_token_ids: Collection[int], output_dir: Path | None
     ) -> None:
+        """Without `output_dir`, it samples from the weights that the server has, and changes nothing there."""
         super().__init__(config, stock_model(policy).config, stop_token_ids)
         self._wants_routes = config.routes and bool(find_routers(policy))
-        self._leads, run = rank() == 0, output_dir.resolve()
+        self._pushes = output_dir is not None
+        self.version = None if self._pushes else 0
+        self._leads, run = self._pushes and rank() == 0, (output_dir or Path()).resolve()
         self._weights_dir = run / "sampler_weights"
         if (shared := config.server.weights_dir) is not None:
             # Runs may share weights_dir. A resumed run finds its folder again and clears what a crash left there.
@@ -119,6 +122,8 @@ class ServerSampler(EngineSampler):
             raise Transient(f"the sample ended with {self._server.quote(str(experience.finish_reason))}")
         if self._wants_routes and experience.routed_experts is None:
             raise self._lacks_routes()
+        if not self._pushes:
+            return experience
         label = str(self.version)
         for span in experience.weight_versions:
             self._check_label(span.version, label)
@@ -191,7 +196,7 @@ class VllmSampler(ServerSampler):
 
     def _inspect_server(self) -> None:
         self.context_length = self._field(self._server.call("/v1/models"), "data", 0, "max_model_len")
-        if self._field(self._server.call("/is_paused"), "is_paused"):
+        if self._pushes and self._field(self._server.call("/is_paused"), "is_paused"):
             self._server.call("/resume", {})  # left so by a run that died during a push
         # No endpoint reports the server's flags, but one token drawn with top_k = 1 shows all that matter.
         count = max(self._config.top_logprobs, 5)
@@ -306,3 +311,16 @@ class SglangSampler(ServerSampler):
         self._check_label(self._field(call("/model_info"), "weight_version"), label)
         call("/flush_cache?timeout=30", {}, expect_json=False)
         call("/continue_generation", {})
+
+
+def attach(config: SamplerConfig, model: nn.Module, stop_token_ids: Collection[int]) -> ServerSampler:
+    """A sampler of the weights that `server.url` serves, whichever engine that is. `model` needs no weights."""
+    server = Connection(config.server.model_copy(update={"retries": 0}), "The server", "", {}, lambda _: None)
+    kind: type[ServerSampler] = SglangSampler
+    try:
+        server.call(SglangSampler.health_path)
+    except ReplayError:  # vLLM has no such path. If the server is down, the next call says so.
+        kind = VllmSampler
+    finally:
+        server.close()
+    return kind(config, model, stop_token_ids, None)
