@@ -240,6 +240,8 @@ ENTRIES: tuple[Entry, ...] = (
     Entry("rollout/unknown_tools", "Calls of a tool that was not offered.", "sum"),
     Entry("rollout/malformed_calls", "Replies whose tool calls could not be read.", "sum"),
     Entry("rollout/cut_results", "Results that were cut to `rollout.max_result_characters`.", "sum"),
+    Entry("rollout/overridden_settings", "Sampling settings of an agent's that the run's replaced.", "sum"),
+    Entry("rollout/repeated_requests", "An agent's retries, which were answered without sampling again.", "sum"),
     Entry("sampler/tokens", "Completion tokens drawn for the step.", "sum"),
     Entry("sampler/failed_samples", "Samples lost for good, after all retries.", "sum", _NONE),
     Entry("sampler/aborted_samples", "Attempts that the engine aborted. They are tried again.", "sum", _NONE),

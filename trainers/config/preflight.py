@@ -1,6 +1,7 @@
 """Builds the update rule, and finds the mistakes that need not wait minutes for the model to load."""
 
 from dataclasses import fields
+from importlib import import_module
 from typing import Any
 
 from replay.errors import ReplayError
@@ -51,6 +52,9 @@ def preflight(config: Config, recipe: Recipe) -> None:
         find_function(reference, "rollout.tools")
     if config.rollout.environment:
         find_function(config.rollout.environment, "rollout.environment")
+    if config.rollout.agent:
+        find_function(config.rollout.agent, "rollout.agent")
+        import_module("replay.agents.endpoint")  # It names the extra that is missing.
     for name in filter(None, (config.data.prompts, config.evaluation.prompts)):
         check_prompt_file(name)
     if not config.data.rollouts:

@@ -106,6 +106,8 @@ class RolloutConfig(Section):
     """`module:function` each. A row's `tools` column chooses among them, or brings JSON schemas."""
     environment: str | None = None
     """`module:Class` with one object an episode, or `module:function` that answers each reply."""
+    agent: str | None = None
+    """`module:function` that plays an episode through OpenAI's API at `base_url`, and returns its reward."""
     environment_timeout: float | None = Field(default=600.0, gt=0)
     """Seconds that one call of a tool, the environment or the agent may take. Past that it is counted. null: never."""
     max_turns: int = Field(default=4, ge=1)
@@ -338,8 +340,10 @@ class Config(Section):
                 "evaluation.prompts, rollout.environment and rollout.resample_rounds need a sampler, "
                 "and data.rollouts has none"
             )
-        if data.rollouts and (rollout.tools is not None or rollout.stop):
-            raise ValueError("rollout.tools and rollout.stop need a sampler, and data.rollouts has none")
+        if data.rollouts and (rollout.tools is not None or rollout.agent or rollout.stop):
+            raise ValueError("rollout.tools, rollout.agent and rollout.stop need a sampler, and data.rollouts has none")
+        if rollout.agent and (rollout.tools is not None or rollout.environment or rollout.lockstep):
+            raise ValueError("rollout.agent runs its own loop. Unset rollout.tools, .environment and .lockstep")
         if not data.rollouts and self.sampler.kind == "embedded" and self.sampler.server.url:
             raise ValueError("the embedded sampler uses no sampler.server.url. Set sampler.kind, or the url to null")
         if self.batch.minibatches > rollout.groups:
