@@ -46,7 +46,7 @@ def _write(folder: Path, seed: int) -> None:
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in part))
 
 
-def small_moe() -> Any:
+def small_moe(**changes: int) -> Any:
     from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
 
     config = Qwen3MoeConfig(
@@ -63,6 +63,7 @@ def small_moe() -> Any:
         eos_token_id=END,
         pad_token_id=PAD,
     )
+    config.update(changes)
     return Qwen3MoeForCausalLM(config)
 
 

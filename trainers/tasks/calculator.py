@@ -1,4 +1,4 @@
-"""An example environment: a calculator that the model calls with `<calc>12 * (3 + 4)</calc>`."""
+"""A calculator: as a tool, and as an environment that the model calls with `<calc>12 * (3 + 4)</calc>`."""
 
 import ast
 import operator
@@ -16,15 +16,27 @@ _OPERATORS: dict[type, Callable[..., float]] = {
 }
 
 
+def calculate(expression: str) -> str:
+    """Work out an arithmetic expression.
+
+    Args:
+        expression: Numbers, + - * / and brackets, such as 12 * (3 + 4).
+    """
+    try:
+        return f"{_evaluate(ast.parse(str(expression).strip(), mode='eval').body):.12g}"
+    except (SyntaxError, ValueError, ArithmeticError, RecursionError, MemoryError):
+        raise ValueError("use numbers, + - * / and brackets, and do not divide by zero") from None
+
+
 def environment(reply: str, **_: Any) -> str | None:
     """Answer the reply's first call. A reply without one is final."""
     call = _CALL.search(reply)
     if call is None:
         return None
     try:
-        return f"<result>{_evaluate(ast.parse(call[1].strip(), mode='eval').body):.12g}</result>"
-    except (SyntaxError, ValueError, ArithmeticError):
-        return "<result>error: use numbers, + - * / and brackets, and do not divide by zero</result>"
+        return f"<result>{calculate(call[1])}</result>"
+    except ValueError as error:
+        return f"<result>error: {error}</result>"
 
 
 def _evaluate(node: ast.expr) -> float:
