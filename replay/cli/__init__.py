@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from replay.cli import doctor, rollouts
+from replay.cli import doctor, record, rollouts
 from replay.cli.terminal import plain_warnings, printable
 from replay.errors import ReplayError
 
@@ -27,6 +27,7 @@ app = typer.Typer(
 app.command()(doctor.doctor)
 app.command()(rollouts.inspect)
 app.command()(rollouts.convert)
+app.command()(record.record)
 
 
 @app.command()

@@ -36,6 +36,11 @@ def build_player(
     driver = Driver(sampler, pace, rollout.concurrency)
     limits = {"max_new_tokens", "max_turns", "environment_timeout", "max_result_characters", "stop"}
     rules = Rules(**rollout.model_dump(include=limits), setup=partial(_use_device, device))
+    if rollout.agent:
+        from replay.agents.agent import AgentPlayer  # Its server is an extra.
+
+        agent = user_function(rollout.agent, "rollout.agent")
+        return AgentPlayer(driver, chat, rules, agent, columns, str(config.model.name))
     tools = None if rollout.tools is None else [user_function(name, "rollout.tools") for name in rollout.tools]
     environment = user_function(rollout.environment, "rollout.environment") if rollout.environment else None
     world = World(tools, environment, columns)
