@@ -12,7 +12,7 @@ import torch
 from benchmarks.runner import Runner, exists
 from benchmarks.timing import HEADER, REHEARSAL, describe_machine
 
-DEFAULT = ("head", "size_rule", "corrections", "step", "sampler", "operations", "scaling", "decode")
+DEFAULT = ("head", "size_rule", "corrections", "step", "sampler", "operations", "scaling", "decode", "agents")
 FOR_A_GPU = ("checks", "training")
 
 
