@@ -10,7 +10,7 @@ from torch import Tensor
 from replay.errors import ReplayError, warn_once
 from replay.rollouts.experience import TRAINER_LOGPROBS, Experience, LogprobKind
 from replay.rollouts.formats.draft import settle_kind
-from replay.rollouts.formats.logprobs import HIGHEST_LOGPROB
+from replay.rollouts.formats.logprobs import check_not_positive
 from replay.rollouts.routes import NOT_RECORDED
 from replay.rollouts.support import Support
 from replay.sampling import Sampling
@@ -127,11 +127,7 @@ def from_sequence(
     start = prompt_length or int(sampled.argmax()) or len(tokens)
     sampled = sampled[start:]
     logprobs = np.where(sampled, logprobs[start:], 0)
-    if (positive := np.isfinite(logprobs) & (logprobs > HIGHEST_LOGPROB)).any():
-        raise ReplayError(
-            f"Completion token {positive.argmax()} has the logprob {logprobs[positive.argmax()]:.4g}, above 0. Pass "
-            "log-probabilities, not logits, probabilities or losses."
-        )
+    check_not_positive(logprobs)
     if routes is not None and len(sampled):
         fields["routed_experts"] = _without_filler(routes, start + np.flatnonzero(sampled).max(initial=-start))
     if members is not None:

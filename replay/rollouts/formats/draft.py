@@ -11,7 +11,7 @@ from replay.errors import ReplayError, warn_once
 from replay.rollouts.advice import how_to_get
 from replay.rollouts.experience import Engine, Experience, LogprobKind
 from replay.rollouts.formats.arrays import ModelShape, read_routes
-from replay.rollouts.formats.logprobs import HIGHEST_LOGPROB, check_support
+from replay.rollouts.formats.logprobs import check_not_positive, check_support
 from replay.rollouts.formats.text import parse_text
 from replay.rollouts.routes import NOT_RECORDED
 from replay.rollouts.support import Support, is_replayed
@@ -303,10 +303,5 @@ def _logprobs(draft: Draft) -> np.ndarray:
     if draft.logprobs is None and len(draft.completion):
         raise ReplayError(f"The response has no logprobs. {how_to_get('logprobs', draft.engine)}")
     logprobs = floats(first(draft.logprobs, []), "logprobs")
-    positive = np.isfinite(logprobs) & (logprobs > HIGHEST_LOGPROB)
-    if positive.any():
-        raise ReplayError(
-            f"Completion token {positive.argmax()} has the logprob {logprobs[positive.argmax()]:.4g}, above 0. "
-            "These may be logits: start vLLM with --logprobs-mode processed_logprobs."
-        )
+    check_not_positive(logprobs, "These may be logits: start vLLM with --logprobs-mode processed_logprobs.")
     return logprobs

@@ -11,7 +11,13 @@ from replay.errors import ReplayError
 from replay.rollouts.experience import Experience
 from replay.rollouts.formats.arrays import ModelShape, counts_from_offsets, from_base64, from_bytes, unpack
 from replay.rollouts.formats.draft import Draft
-from replay.rollouts.formats.logprobs import check_member_logprobs, read_support, sampled_logprobs, top_logprobs
+from replay.rollouts.formats.logprobs import (
+    check_member_logprobs,
+    check_not_positive,
+    read_support,
+    sampled_logprobs,
+    top_logprobs,
+)
 from replay.rollouts.routes import NOT_RECORDED
 from replay.rollouts.support import Support, is_replayed
 from replay.sampling import Sampling
@@ -139,9 +145,11 @@ def read_own_record(record: Mapping[str, Any], model: ModelShape) -> Experience:
         given["support"] = Support.from_rows(support)
     if isinstance(record.get("sampling"), Mapping):
         given["sampling"] = Sampling(**record["sampling"])
-    others = {name: value for name, value in record.items() if name not in names}
+    others = {name: value for name, value in record.items() if name not in (*names, "origin")}
     given |= {"routed_experts": _routes(record.get("routed_experts"), model)}
-    return Experience(**given | {"info": others | dict(as_mapping(record.get("info"), "info"))})
+    experience = Experience(**given | {"info": others | dict(as_mapping(record.get("info"), "info"))})
+    check_not_positive((experience.logprobs * experience.action_mask).numpy())
+    return experience
 
 
 def read_trinity(source: Any, model: ModelShape) -> Experience:

@@ -130,6 +130,12 @@ def check_support(support: Support, completion: np.ndarray) -> None:
     check_holds_sampled(support, completion)
 
 
+def check_not_positive(logprobs: np.ndarray, cure: str = "Pass logprobs, not logits, probabilities or losses.") -> None:
+    if (positive := np.isfinite(logprobs) & (logprobs > HIGHEST_LOGPROB)).any():
+        token = positive.argmax()
+        raise ReplayError(f"Completion token {token} has the logprob {logprobs[token]:.4g}, above 0. {cure}")
+
+
 def check_member_logprobs(support: Support) -> None:
     """Check that each row's probabilities are real and add up to 1, or to at most 1 if they are only the top ones."""
     if support.logprobs is None:
