@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from replay.errors import ReplayError
+from replay.errors import ReplayError, warn_once
 from replay.rollouts.files.records import check_size
 from replay.rollouts.formats.arrays import from_bytes
 
@@ -100,7 +100,10 @@ def _open_torch(file: Any, limit: int) -> Any:
 
 def _open_data_proto(path: Path, limit: int) -> dict[str, Any]:
     """verl pickles its batch as the bytes of a torch.save file. They are found by reading opcodes, which runs none."""
-    for _, argument, _ in pickletools.genops(path.read_bytes()):
+    arguments = [argument for _, argument, _ in pickletools.genops(path.read_bytes())]
+    if "pixel_values" in arguments:
+        warn_once("A DataProto's images are pickled objects, which are not read. Its samples lack multi_modal_inputs.")
+    for argument in arguments:
         if isinstance(argument, bytes) and argument.startswith(_ZIP):
             return {"tensordict": _open_torch(io.BytesIO(argument), limit)}
     raise ReplayError("This DataProto holds no torch.save data. Write it without VERL_DATAPROTO_SERIALIZATION_METHOD.")

@@ -40,13 +40,15 @@ _MICRO_BATCH = (
 
 def holds_rollouts(path: Path) -> bool:
     """Whether a file in a folder is a dump. Weights and optimiser states have the same suffixes."""
+    if NAMED_DUMP.fullmatch(path.name):
+        return True
     if path.suffix == ".npz" and zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             return "completion_mask.npy" in archive.namelist()
     if path.suffix in (".pt", ".safetensors"):
         with path.open("rb") as file:
-            return bool(_TELLING_KEY.search(file.read(2**12)))
-    return bool(NAMED_DUMP.fullmatch(path.name))
+            return bool(_TELLING_KEY.search(file.read(2**16)))
+    return False
 
 
 @dataclass(frozen=True)
@@ -108,7 +110,7 @@ class DumpReader:
         if sample.get("rollout_top_p_token_offsets") is not None:
             offsets = integers(sample["rollout_top_p_token_offsets"], "rollout_top_p_token_offsets")
             support = Support(sample["rollout_top_p_token_ids"], np.diff(offsets))
-        versions = set(sample.get("weight_versions") or ())
+        versions = {each if isinstance(each, str | int) else None for each in sample.get("weight_versions") or ()}
         experience = self._sample(
             sample["tokens"],
             np.zeros(length) if sample.get("remove_sample") else mask,
@@ -125,7 +127,7 @@ class DumpReader:
             group=sample.get("group_index"),
             finish_reason=_FINISH_REASONS.get(sample.get("status", "")),
             # With several, the dump does not say where each ends.
-            weight_versions=[(*versions, 0, length)] if len(versions) == 1 else (),
+            weight_versions=[(*versions, 0, length)] if len(versions) == 1 and None not in versions else (),
             multi_modal_inputs=self._fields(sample.get("multimodal_train_inputs")),
             info=info,
         )
@@ -133,13 +135,15 @@ class DumpReader:
 
     def _verl(self, row: dict[str, Any]) -> list[Experience]:
         """The older trainer pads the prompt on the left and the response on the right. The newer pads nothing."""
+        if (tag := row.get("tags", {})).get("is_padding"):  # made up, to even out the ranks
+            return []
         tokens, width = torch.cat([row["prompts"], row["responses"]]), len(row["responses"])
         present = torch.from_numpy(flags(row.get("attention_mask", np.ones(len(tokens))), "attention_mask"))
         mask, logprobs, trainer_logprobs = (
             row[name][present[len(tokens) - width :]] if name in row else None
             for name in ("response_mask", "rollout_log_probs", "old_log_probs")
         )
-        length, tag = int(present[len(tokens) - width :].sum()), row.get("tags", {})
+        length = int(present[len(tokens) - width :].sum())
         version = tag.get("min_global_steps")
         has_one_version = version is not None and version == tag.get("max_global_steps")
         experience = self._sample(

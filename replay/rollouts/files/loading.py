@@ -21,7 +21,7 @@ from replay.rollouts.files.records import check_size, is_stream_chunk, read_entr
 from replay.rollouts.files.saved import MAGICS, PathLike, SavedFile
 from replay.rollouts.formats.arrays import ModelShape
 from replay.rollouts.formats.draft import RequestBody, media_in
-from replay.rollouts.formats.frameworks import is_trinity
+from replay.rollouts.formats.frameworks import is_own_record, is_trinity
 from replay.rollouts.formats.text import parse_text
 from replay.rollouts.groups import prompt_label
 from replay.sampling import Sampling
@@ -232,7 +232,12 @@ def _as_record(value: Any) -> Mapping[str, Any]:
         )
     if not isinstance(value, Mapping):
         return {"response": value}
-    if "response" not in value:
+    if value.keys() >= {"input", "output", "score"} and "response" not in value:
+        raise ReplayError(
+            "This is verl's rollout_data_dir, which holds text without ids, logprobs or routes. Dump a step with "
+            "skip.rollout_tq, or with the plugin replay.integrations.verl."
+        )
+    if "response" not in value or is_own_record(value):
         return {**{name: value.get(name) for name in _RECORD_FIELDS}, "response": value}
     if "custom_id" in value and (value.get("error") or get(value["response"], "body") is not None):
         # The OpenAI batch format, which `vllm run-batch` also writes.
