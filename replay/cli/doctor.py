@@ -19,7 +19,10 @@ FINDINGS = 1
 
 def doctor(
     rollouts: Annotated[list[Path], typer.Argument(metavar="ROLLOUTS...", help="Files, folders or globs.")],
-    model: Annotated[str, typer.Option(metavar="NAME_OR_PATH", help="Hub name, checkpoint or LoRA adapter folder.")],
+    model: Annotated[
+        str | None,
+        typer.Option(metavar="NAME_OR_PATH", help="Hub name, checkpoint or LoRA adapter. Without it, the data alone."),
+    ] = None,
     revision: Annotated[str | None, typer.Option(help="The model's branch, tag or commit on the hub.")] = None,
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "float32"], typer.Option(help="The trainer's. auto: the checkpoint's.")
@@ -45,16 +48,16 @@ def doctor(
 
     Exit status: 0 with no finding, 1 with findings, 2 for bad input.
     """
-    import torch
-
     from replay import diagnostics
-    from replay.models.loading import load_config, load_model, load_tokenizer
+    from replay.models.loading import load_config
     from replay.precision import avoid_cudnn_attention
     from replay.rollouts.files.loading import Reader
     from replay.values import located
 
     if html is not None and html.is_dir():
         raise ReplayError(f"--html takes the name of a file, and {html} is a folder.")
+    if model is None and (revision or trust_remote_code or (dtype, device) != ("auto", "auto")):
+        raise ReplayError("--revision, --dtype, --device and --trust-remote-code describe a model. Pass --model too.")
     sampling = options.sampling_from(temperature, top_k, top_p, min_p)
     source: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
     avoid_cudnn_attention()
@@ -62,18 +65,12 @@ def doctor(
     with redirect_stdout(sys.stderr), _status() as progress:
         progress("Reading the rollouts")
         with located("--model"):
-            config = load_config(model, **source)
+            config = None if model is None else load_config(model, **source)
         reader = Reader(rollouts, config, sampling, logprob_kind, (), skip_bad, max_record_bytes, uneven_routes=True)
         experiences = reader.load()
-        progress("Loading the model")
-        device_map = None if device == "auto" and not torch.cuda.is_available() else device
-        with located("--model"):
-            loaded = load_model(model, dtype=dtype, multimodal=True, device_map=device_map, **source)
-        tokenizer = None
-        with suppress(ReplayError):  # it only makes the worst tokens readable
-            tokenizer = load_tokenizer(model, **source)
+        loaded = {"model": None} if model is None else _load(model, dtype, device, source, progress)
         diagnosis = diagnostics.doctor(
-            loaded, experiences, tokenizer=tokenizer, max_tokens=max_tokens, routes=routes, fp32=True, progress=progress
+            **loaded, rollouts=experiences, max_tokens=max_tokens, routes=routes, progress=progress
         )
     print(json.dumps(diagnosis.to_dict(), indent=2) if as_json else diagnosis)
     if html is not None:
@@ -81,6 +78,27 @@ def doctor(
 
         print(printable(f"Wrote {write_doctor_report(diagnosis, html)}"), file=sys.stderr)
     raise typer.Exit(FINDINGS if diagnosis.findings else 0)
+
+
+def _load(
+    name: str, dtype: Any, device: str, source: dict[str, Any], progress: Callable[[str], None]
+) -> dict[str, Any]:
+    """The arguments of `replay.doctor` that depend on the model."""
+    import torch
+
+    from replay.models.loading import load_model, load_tokenizer
+    from replay.values import located
+
+    progress("Loading the model")
+    device_map = None if device == "auto" and not torch.cuda.is_available() else device
+    with located("--model"):
+        loaded = {
+            "model": load_model(name, dtype=dtype, multimodal=True, device_map=device_map, **source),
+            "fp32": True,
+        }
+    with suppress(ReplayError):  # it only makes the worst tokens readable
+        loaded["tokenizer"] = load_tokenizer(name, **source)
+    return loaded
 
 
 @contextmanager

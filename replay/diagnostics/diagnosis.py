@@ -1,14 +1,16 @@
 """The doctor's result, as data, as text and as JSON."""
 
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
 from replay.diagnostics.remedies import Remedy, replay_table
-from replay.diagnostics.text import ScoredTokens, WorstToken, count, visible
+from replay.diagnostics.text import Decode, ScoredTokens, WorstToken, count, token_texts, visible, worst_tokens
+from replay.rollouts import Experience
 
 Cause = Literal[
     "temperature",
@@ -20,11 +22,13 @@ Cause = Literal[
     "routes_layer_order",
     "routes_span",
     "weights_differ",
+    "large_mismatch",
 ]
 JSON_VERSION = 1
 _WIDTH = 110
 _LAYERS_PER_LINE = 12
 _CONTEXT_CHARACTERS = 48
+_WORST_TOKENS, _CONTEXT_TOKENS = 8, 12
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,15 @@ class ScoredSample:
     trainer_logprobs: Tensor
     route_disagreement: Tensor | None
 
+    @classmethod
+    def of(
+        cls, sample: Experience, trainer: Tensor, disagreement: Tensor | None, decode: Decode | None
+    ) -> "ScoredSample":
+        ids = tuple(sample.tokens.tolist())
+        texts = tuple(token_texts(decode, ids, 0, len(ids)))
+        sampler = sample.logprobs.float().masked_fill(~sample.action_mask, torch.nan)
+        return cls(str(sample.origin), ids, texts, sample.prompt_length, sampler, trainer, disagreement)
+
     def as_tokens(self) -> ScoredTokens:
         return ScoredTokens(
             origin=self.origin,
@@ -69,6 +82,11 @@ class ScoredSample:
             trainer=self.trainer_logprobs.cpu().double().numpy(),
             disagreement=lambda: None if self.route_disagreement is None else self.route_disagreement.numpy(),
         )
+
+
+def worst_of(samples: Sequence[ScoredSample]) -> tuple[WorstToken, ...]:
+    worst = worst_tokens([each.as_tokens() for each in samples], _WORST_TOKENS, _CONTEXT_TOKENS)
+    return tuple(token for token in worst if token.sampler_logprob != token.trainer_logprob)
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,6 +102,7 @@ class Diagnosis:
         router_disagreement: for each replayed layer, the share of tokens whose router would choose another set.
         single_member_share: the share of tokens whose recorded support has one member, and so no mismatch.
         total_sequences: how many were given; `samples` holds those that were examined.
+        has_model: without one, only the data was examined, and no finding does not mean healthy.
     """
 
     findings: tuple[Finding, ...]
@@ -96,10 +115,13 @@ class Diagnosis:
     worst_tokens: tuple[WorstToken, ...]
     samples: tuple[ScoredSample, ...]
     total_sequences: int
+    has_model: bool = True
 
     @property
-    def verdict(self) -> Literal["healthy", "findings", "too_few_tokens"]:
-        return "findings" if self.findings else "too_few_tokens" if self.undecided else "healthy"
+    def verdict(self) -> Literal["healthy", "findings", "too_few_tokens", "needs_model"]:
+        if self.findings:
+            return "findings"
+        return "needs_model" if not self.has_model else "too_few_tokens" if self.undecided else "healthy"
 
     @property
     def scored_tokens(self) -> int:
@@ -172,6 +194,8 @@ def _verdict(diagnosis: Diagnosis) -> Iterator[str]:
     if diagnosis.findings:
         yield f"{count(len(diagnosis.findings), 'finding')}\n"
         yield "\n\n".join(map(str, diagnosis.findings)) + "\n" * bool(diagnosis.undecided)
+    elif not diagnosis.has_model:
+        yield "No finding in the data alone. Pass --model to check the sampling settings, the routes and the weights."
     elif not diagnosis.undecided:
         yield "Healthy: no finding. With everything recorded replayed, the mismatch is no more than rounding."
     yield from map(_paragraph, diagnosis.undecided)

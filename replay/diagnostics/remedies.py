@@ -28,7 +28,7 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Remedy:
-    """The mismatch left by one way of scoring: "nothing", "support", "routes", "both" or "fp32".
+    """The mismatch left by one way of scoring: "nothing", "support", "routes", "both", "fp32" or a dump's "trainer".
 
     With r = trainer / sampler probability, k1 is the mean of -log r and k3 the mean of r - 1 - log r.
     """

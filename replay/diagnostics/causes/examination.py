@@ -3,6 +3,7 @@
 import os
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -13,13 +14,14 @@ from replay.diagnostics.causes import passes
 from replay.diagnostics.causes.hypothesis import Hypothesis, predict
 from replay.diagnostics.causes.judgement import Judgement, is_ambiguous
 from replay.diagnostics.causes.passes import Pass, Progress, Runner, Samples
+from replay.diagnostics.causes.records import examine_records, trainer_remedy
 from replay.diagnostics.causes.repair import align, repair_routes
 from replay.diagnostics.causes.rounding import Rounding
 from replay.diagnostics.causes.search import KINDS_BY_PREFERENCE
 from replay.diagnostics.causes.table import assumed_sampling, columns_for
-from replay.diagnostics.diagnosis import Diagnosis, ScoredSample
+from replay.diagnostics.diagnosis import Diagnosis, ScoredSample, worst_of
 from replay.diagnostics.remedies import REPLAYS, Remedy, measure_remedy, sequence_sums
-from replay.diagnostics.text import Decode, count, decoder_of, token_texts, worst_tokens
+from replay.diagnostics.text import Decode, count, decoder_of
 from replay.errors import ReplayError
 from replay.models.wrappers import input_device, language_model, unwrap
 from replay.rollouts import Batch, Experience
@@ -30,7 +32,6 @@ from replay.routing import find_routers
 from replay.scoring.validation import check_inputs
 from replay.values import brief, integer
 
-_WORST_TOKENS, _CONTEXT_TOKENS = 8, 12
 _LARGE_MODEL = 10**8
 _NEIGHBOURS = 4  # taken together, because a group's samples are stored side by side and share their prompt
 _FEWEST_SEQUENCES = 8
@@ -38,7 +39,7 @@ _SHORTEST_CUT = 64
 
 
 def doctor(
-    model: nn.Module,
+    model: nn.Module | None,
     rollouts: Iterable[Experience] | Batch | str | os.PathLike[str],
     *,
     tokenizer: Any = None,
@@ -53,6 +54,7 @@ def doctor(
     with its own rollouts or with none, and gets a diagnosis of those.
 
     Args:
+        model: None examines the data alone, with the trainer's logprobs if a dump has them.
         rollouts: Experiences, a batch, or a path for `load`. Their settings and kind of logprob may be unknown.
         tokenizer: Shows the worst tokens as text.
         max_tokens: Larger data is sampled down to this many tokens, a shared prompt counting once. The default is
@@ -65,15 +67,19 @@ def doctor(
     Raises:
         ReplayError: If the rollouts cannot have come from this model, or have no token to score.
     """
-    model = unwrap(model)
-    with passes.session(model):
-        given = _as_sequence(rollouts, language_model(model).config)
+    if model is None and fp32:
+        raise ReplayError("fp32=True measures a model in fp32, and there is none. Pass one, or leave that out.")
+    model = None if model is None else unwrap(model)
+    with nullcontext() if model is None else passes.session(model):
+        given = _as_sequence(rollouts, None if model is None else language_model(model).config)
         budget = _default_budget(model) if max_tokens is None else integer(max_tokens, "max_tokens", minimum=1)
         if chosen := select(given, budget):
-            check_inputs(model, chosen)
             chosen = chosen if routes else [replace(each, routed_experts=None) for each in chosen]
+            if model is None:
+                return examine_records(chosen, tokenizer, len(given))
+            check_inputs(model, chosen)
             return _examine(Runner(model, columns_for(chosen), progress), chosen, tokenizer, fp32, len(given))
-    if not passes.is_sharded(model):
+    if model is None or not passes.is_sharded(model):
         raise ReplayError(f"None of the {len(given)} samples has a completion token with a usable logprob.")
     return Diagnosis((), ("This rank has no tokens to examine.",), (), None, (), {}, 0.0, (), (), len(given))
 
@@ -115,11 +121,11 @@ def _examine(runner: Runner, chosen: list[Experience], tokenizer: Any, fp32: boo
         remedies.append(_remedy("fp32", recorded, labels))
     elif fp32 and passes.can_widen(runner.model) and not (repair.orders or repair.shifts):
         remedies.append(_remedy("fp32", runner.run("Scoring in fp32", samples, fp32=True), labels))
+    remedies += filter(None, [trainer_remedy(chosen)])
 
     decode = decoder_of(tokenizer)
     shown = [_scored_sample(each, labels.get(key), decode) for key, each in recorded.items()]
     by_layer = passes.disagreement_of(recorded, samples).nanmean(dim=0)
-    worst = worst_tokens([each.as_tokens() for each in shown], _WORST_TOKENS, _CONTEXT_TOKENS)
     return Diagnosis(
         findings=judgement.findings,
         undecided=judgement.undecided,
@@ -128,7 +134,7 @@ def _examine(runner: Runner, chosen: list[Experience], tokenizer: Any, fp32: boo
         remedies=tuple(remedies),
         router_disagreement={layer: float(share) for layer, share in enumerate(by_layer) if share.isfinite()},
         single_member_share=float((table.in_support.sum(dim=1) == 1).float().mean()),
-        worst_tokens=tuple(token for token in worst if token.sampler_logprob != token.trainer_logprob),
+        worst_tokens=worst_of(shown),
         samples=tuple(shown),
         total_sequences=total,
     )
@@ -143,17 +149,9 @@ def _remedy(name: str, scored: Pass, labels: Mapping[int, str | None], support: 
 
 
 def _scored_sample(scored: passes.SamplePass, kind: str | None, decode: Decode | None) -> ScoredSample:
-    experience, trainer = scored.experience, predict(scored.table, Hypothesis(kind=kind))
-    ids, mask = tuple(experience.tokens.tolist()), experience.action_mask
-    return ScoredSample(
-        origin=str(experience.origin),
-        token_ids=ids,
-        texts=tuple(token_texts(decode, ids, 0, len(ids))),
-        prompt_length=experience.prompt_length,
-        sampler_logprobs=experience.logprobs.float().masked_fill(~mask, torch.nan),
-        trainer_logprobs=torch.full(mask.shape, torch.nan).masked_scatter(mask, trainer),
-        route_disagreement=scored.disagreement,
-    )
+    mask = scored.experience.action_mask
+    trainer = torch.full(mask.shape, torch.nan).masked_scatter(mask, predict(scored.table, Hypothesis(kind=kind)))
+    return ScoredSample.of(scored.experience, trainer, scored.disagreement, decode)
 
 
 def _assumptions(samples: Samples, kinds: Mapping[int, str | None]) -> Iterator[str]:
@@ -184,9 +182,10 @@ def _lacks_support(experience: Experience) -> bool:
     return assumed_sampling(experience).truncates and not (support and support.replayed and len(support.ids))
 
 
-def _default_budget(model: nn.Module) -> int:
-    is_slow = input_device(model).type == "cpu" and sum(each.numel() for each in model.parameters()) > _LARGE_MODEL
-    return 4096 if is_slow else 65536
+def _default_budget(model: nn.Module | None) -> int:
+    if model is None or input_device(model).type != "cpu":
+        return 65536
+    return 4096 if sum(each.numel() for each in model.parameters()) > _LARGE_MODEL else 65536
 
 
 def select(experiences: Sequence[Experience], budget: int) -> list[Experience]:

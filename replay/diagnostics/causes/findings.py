@@ -67,7 +67,7 @@ def logprob_findings(case: Case) -> Iterator[Finding]:
     elif "kind" in fitted:
         yield _raw_logprobs(case)
     if "shift" in fitted:
-        yield _logprobs_shifted(case)
+        yield logprobs_shifted(fitted["shift"], case.effect("shift"))
     for names, describe in ((TEMPERATURES, _temperature), (FILTERS, _truncation), (PENALTIES, _penalty)):
         if values := {name: fitted[name] for name in names if name in fitted}:
             yield describe(case, values, case.effect(*values, *shorthand))
@@ -105,12 +105,21 @@ def _raw_logprobs(case: Case) -> Finding:
     kind = case.hypothesis.kind
     skipped = [f"{name.replace('_', ' ')} ({case.declared(name)})" for name in _ignored_settings(case)]
     skipped += ["truncation"] if case.table.truncated.any() else []
-    return Finding(
-        "raw_logprobs",
+    return raw_logprobs(
+        kind,
         f"The logprobs are {kind}: they were taken before the sampler's {' and '.join(skipped) or 'logit bias'}, so "
         f"they are not the probabilities that the tokens were drawn with. {case.effect('kind')}",
+    )
+
+
+def raw_logprobs(kind: str | None, evidence: str) -> Finding:
+    """`kind` is None where the data does not tell raw logprobs from tempered ones."""
+    label = f'"{kind}"' if kind else '"raw" (vLLM) or "tempered" (SGLang)'
+    return Finding(
+        "raw_logprobs",
+        evidence,
         "Start vLLM with --logprobs-mode processed_logprobs. On SGLang, leave SGLANG_RETURN_ORIGINAL_LOGPROB unset "
-        f'and send "return_sampling_mask": true. To use these rollouts as they are, pass logprob_kind="{kind}" to '
+        f'and send "return_sampling_mask": true. To use these rollouts as they are, pass logprob_kind={label} to '
         "load or decode; their ratios then show the mismatch but are not exact importance weights.",
         {"logprob_kind": kind},
     )
@@ -130,12 +139,11 @@ def _later_kind(case: Case) -> Finding:
     )
 
 
-def _logprobs_shifted(case: Case) -> Finding:
-    shift = case.hypothesis.shift or 0
+def logprobs_shifted(shift: int, effect: str) -> Finding:
     return Finding(
         "logprobs_shifted",
         f"Each token's logprob is stored {count(abs(shift), 'position')} too {'late' if shift > 0 else 'early'}: "
-        f"logprobs[j{shift:+d}] belongs to completion token j. {case.effect('shift')}",
+        f"logprobs[j{shift:+d}] belongs to completion token j. {effect}",
         "logprobs[j] must be the logprob of completion token j, which the logits at position prompt_length + j - 1 "
         "predict. Look for an echoed prompt token, a dropped first or last token, or a next-token shift applied twice "
         f"or not at all. To repair these rollouts, move the logprobs by {-shift:+d} and fill the gap with NaN.",
@@ -168,13 +176,13 @@ def _truncation(case: Case, values: dict[str, Any], effect: str) -> Finding:
     return Finding(
         "hidden_truncation",
         f"The logprobs are renormalised over a truncated support that fits {_settings(case, values)}. {effect}",
-        f"{_truncation_fix(case.engine)} To use these rollouts, give them Sampling({_arguments(values)}) and score "
+        f"{truncation_fix(case.engine)} To use these rollouts, give them Sampling({_arguments(values)}) and score "
         "with rebuild_support=True.",
         values,
     )
 
 
-def _truncation_fix(engine: str | None) -> str:
+def truncation_fix(engine: str | None) -> str:
     return (
         f'Send "top_k": -1, "top_p": 1 and "min_p": 0 explicitly. {_DEFAULTS} If you want truncation, record its '
         f"support. {how_to_get('support', engine)}"
@@ -204,7 +212,7 @@ def narrowing_finding(rows: Table, engine: str | None, setting: str, value: floa
         fix = f'Send "temperature" in every request. {_DEFAULTS} {show}'
         return Finding("temperature", f"{evidence} a temperature near {fitted:.2f}.", fix, {"temperature": fitted})
     values = {setting: int(value) if setting == "top_k" else round(value, 3)}
-    fix = f"{_truncation_fix(engine)} {show}"
+    fix = f"{truncation_fix(engine)} {show}"
     return Finding("hidden_truncation", f"{evidence} {_arguments(values)}.", fix, values)
 
 
@@ -221,7 +229,7 @@ def rearrangement_findings(repair: Repair, samples: Samples, recorded: Pass) -> 
     for layers, chosen in by_order.items():
         yield _layer_order(list(layers), effect(chosen))
     for offset, chosen in by_offset.items():
-        yield _routes_shifted(offset, min(repair.shifts[sample].start for sample in chosen), effect(chosen))
+        yield routes_shifted(offset, min(repair.shifts[sample].start for sample in chosen), effect(chosen))
 
 
 def _layer_order(order: list[int], effect: str) -> Finding:
@@ -236,7 +244,7 @@ def _layer_order(order: list[int], effect: str) -> Finding:
     )
 
 
-def _routes_shifted(offset: int, start: int, effect: str) -> Finding:
+def routes_shifted(offset: int, start: int, effect: str) -> Finding:
     return Finding(
         "routes_shifted",
         f"Each token's route is recorded {count(abs(offset), 'row')} too {'late' if offset > 0 else 'early'}"

@@ -13,9 +13,9 @@ from replay.diagnostics.routes import DECISIVE, Span, compare_routes, find_wrong
 from replay.rollouts import Experience
 from replay.routing import Routers
 
-_SHIFTS = tuple(sign * size for size in range(1, 9) for sign in (1, -1))
+SHIFTS = tuple(sign * size for size in range(1, 9) for sign in (1, -1))
 _SUSPECT_MISS = 0.05
-_DECISIVE_DEVIATIONS = 4.5
+DECISIVE_DEVIATIONS = 4.5
 _POSITIONS_FOR_LAYERS = 256
 # The share of chance's misses that a layer in its right place is taken to have, and the most that it may have.
 _FITTING, _FITS_AT_MOST = 0.25, 0.5
@@ -117,11 +117,11 @@ def _find_shifts(recorded: Routes, own: Routes) -> dict[int, Shift]:
     compared = {
         (sample, offset): _compare(routes, own[sample], offset)
         for sample, routes in _suspects(recorded, own).items()
-        for offset in _SHIFTS
+        for offset in SHIFTS
     }
     proven = {
         offset
-        for offset in _SHIFTS
+        for offset in SHIFTS
         if compared and _is_decisive(torch.cat([each for key, each in compared.items() if key[1] == offset], dim=1))
     }
     # What follows a turn's boundary can be shifted on its own.
@@ -162,7 +162,7 @@ def _is_decisive(compared: Tensor) -> bool:
     """Whether half of the misses go, and a sign test over (token, layer) pairs rules out luck."""
     before, after = compared
     better, worse = int((after < before).sum()), int((after > before).sum())
-    return bool(after.sum() < before.sum() / 2) and better - worse >= _DECISIVE_DEVIATIONS * math.sqrt(better + worse)
+    return bool(after.sum() < before.sum() / 2) and better - worse >= DECISIVE_DEVIATIONS * math.sqrt(better + worse)
 
 
 def _layer_misses(recorded: Tensor, own: Tensor) -> Tensor:

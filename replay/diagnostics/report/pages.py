@@ -86,12 +86,14 @@ def write_doctor_report(diagnosis: Diagnosis, path: str | Path) -> Path:
     ]
     advice = (
         "The mismatch left after replaying nothing, the recorded support, the recorded routes or both, and with the "
-        "model in fp32 as well. Whiskers are 95% bootstrap intervals over sequences."
+        "model in fp32 as well. The bar named trainer is from a dump's own logprobs. Whiskers are 95% bootstrap "
+        "intervals over sequences."
     )
+    scored = "everything recorded is replayed" if diagnosis.has_model else "the trainer's logprobs are the dump's"
     views = _cards([panel for panel in MISMATCH.panels if not isinstance(panel, Curve)], runs)
     blocks = [
         ("What does each remedy remove?", advice, bars if remedies else []),
-        (MISMATCH.title, "Here and in the figures at the top, everything recorded is replayed.", views),
+        (MISMATCH.title, f"Here and in the figures at the top, {scored}.", views),
     ]
     return _write_page("doctor.html", path, runs, blocks, diagnosis=diagnosis)
 
