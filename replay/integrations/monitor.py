@@ -76,10 +76,18 @@ class Monitor:
         run: A wandb run. None means `wandb.run` at the time of each call, and no wandb while there is none.
         views_every: Steps between the charts and token tables. They are also made at the first step, at a step that
             raises an alert, and by `close`.
+        commit: Close each wandb row at once. By default it stays open for others who pass the same `step=` to
+            `wandb.log`, whose values wandb would otherwise drop.
     """
 
     def __init__(
-        self, *, tokenizer: Any = None, output_dir: str | Path | None = None, run: Any = None, views_every: int = 20
+        self,
+        *,
+        tokenizer: Any = None,
+        output_dir: str | Path | None = None,
+        run: Any = None,
+        views_every: int = 20,
+        commit: bool = False,
     ) -> None:
         if not isinstance(views_every, int | Integral) or views_every < 1:
             raise ReplayError(f"views_every must be a whole number of steps, at least 1, not {views_every!r}.")
@@ -87,7 +95,7 @@ class Monitor:
             raise ReplayError(f"tokenizer needs a decode(ids) method, which a {type(tokenizer).__name__} lacks.")
         self._decode = decoder_of(tokenizer)
         self._folder = None if output_dir is None else Path(output_dir)
-        self._run = run
+        self._run, self._commit = run, commit
         self._run_log: RunLog | None = None
         self._views_every = views_every
         self._views_step: int | None = None
@@ -190,7 +198,7 @@ class Monitor:
         if run is None or run.disabled:
             return None
         if self._run_log is None or self._run_log.run is not run:
-            self._run_log = RunLog(run)
+            self._run_log = RunLog(run, self._commit)
         return self._run_log
 
 

@@ -3,6 +3,7 @@ import json
 import math
 import weakref
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -97,6 +98,57 @@ def test_steps_that_were_not_observed_do_not_wipe_out_the_tokens(tmp_path):
 
 def test_the_users_own_rows_are_not_dropped(own_loop):
     assert [row["theirs"] for row in own_loop[0].rows if "theirs" in row] == [0, 1, 2, 3, 4, 5]
+
+
+HOSTS = {
+    "step=": lambda run, step: run.log({"theirs": step}, step=step),
+    "step= and commit": lambda run, step: run.log({"theirs": step}, step=step, commit=True),
+    "no step": lambda run, step: run.log({"theirs": step}),
+    "odd steps": lambda run, step: step % 2 and run.log({"theirs": step}, step=step, commit=True),
+}
+
+
+def test_no_row_is_lost_beside_a_host_that_logs_before_or_after(private_wandb, tmp_path):  # noqa: F811
+    orders = [(host, first) for host in HOSTS for first in (True, False)]
+    for number, (host, is_first) in enumerate(orders):
+        with wandb.init(dir=tmp_path / str(number)) as run, Monitor() as monitor:
+            for step in (1, 2, 3):
+                calls = [partial(HOSTS[host], run, step), partial(monitor.log, {"ours": step}, step)]
+                for call in calls if is_first else reversed(calls):
+                    call()
+                assert run.summary["ours"] == step
+        recorded = read_run(tmp_path / str(number))
+        assert recorded.column("ours") == {1: 1, 2: 2, 3: 3}, (host, is_first)
+        theirs = [row["theirs"] for row in recorded.rows if "theirs" in row]
+        assert theirs == ([1, 3] if host == "odd steps" else [1, 2, 3]), (host, is_first)
+
+
+def test_rows_arrive_beside_those_that_wandb_reads_from_tensorboard(private_wandb, tmp_path):  # noqa: F811
+    from torch.utils import tensorboard
+
+    try:
+        with (
+            wandb.init(dir=tmp_path, sync_tensorboard=True) as run,
+            Monitor() as monitor,
+            tensorboard.SummaryWriter(str(tmp_path / "events")) as writer,
+        ):
+            for step in range(4):
+                writer.add_scalar("theirs", step, step)
+                monitor.log({"ours": step}, step)
+                assert run.step > step
+    finally:
+        wandb.tensorboard.unpatch()
+    recorded = read_run(tmp_path)
+    assert recorded.column("ours") == {step: step for step in range(4)}
+    assert [row[key] for row in recorded.rows for key in row if key.endswith("theirs")] == [0, 1, 2, 3]
+
+
+def test_with_commit_each_step_is_written_before_the_next(private_wandb, tmp_path):  # noqa: F811
+    with wandb.init(dir=tmp_path) as run, Monitor(commit=True) as monitor:
+        for step in range(3):
+            monitor.log({"ours": step}, step)
+            assert run.step == step + 1
+    assert read_run(tmp_path).column("ours") == {0: 0, 1: 1, 2: 2}
 
 
 def test_the_histogram_holds_every_token_and_shows_the_outlier(own_loop):

@@ -26,8 +26,9 @@ def chart_key(profile: Profile) -> str:
 class RunLog:
     """Logs to a run that others may log to as well: the user's own calls, or a trainer's callback."""
 
-    def __init__(self, run: Any) -> None:
-        self.run = run
+    def __init__(self, run: Any, commit: bool) -> None:
+        self.run, self._commit = run, commit
+        self._last = (-1, -1)  # wandb's step of our latest row, and our own
         self._defined = {STEP_KEY}
         run.define_metric(STEP_KEY, hidden=True)
 
@@ -36,12 +37,23 @@ class RunLog:
             self.run.define_metric(key, step_metric=STEP_KEY)
         self._defined.update(values)
         row = {**values, STEP_KEY: step}
-        # wandb drops a row whose step is behind its own counter. So the row is left open for others who log this
-        # step, and once the counter has run ahead, only our own key says which step a row belongs to.
-        if getattr(self.run.settings, "mode", None) == "shared" or self.run.step > step:
+        if self._commit or self._ignores_steps():
             self.run.log(row)
-        else:
-            self.run.log(row, step=step, commit=False)
+            return
+        # wandb drops a row whose `step=` is behind its own counter. So ours stays open while closing it would move
+        # the counter past this step or the next, which others may still log. Only our own key says whose row it is.
+        place = max(self.run.step, step)
+        place += self._last[0] == place and self._last[1] != step
+        self._last, stays_open = (place, step), place <= step + 1
+        self.run.log(row, step=place, commit=not stays_open)
+        if stays_open:
+            self.run.summary.update({key: value for key, value in row.items() if isinstance(value, int | float)})
+
+    def _ignores_steps(self) -> bool:
+        """Whether wandb ignores `step=`, so that the next step's numbers would overwrite an open row."""
+        import wandb
+
+        return bool(wandb.patched["tensorboard"]) or getattr(self.run.settings, "mode", None) == "shared"
 
 
 def histogram(metrics: Reduced) -> dict[str, Any]:
