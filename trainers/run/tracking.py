@@ -29,7 +29,7 @@ class Tracker:
         distributed.on_main_rank(lambda: rewind(folder, start.step or -1))
         self.wandb_id: str | None = distributed.on_main_rank(lambda: self._start_wandb(config, folder, start.wandb_id))
         run = accelerator.get_tracker("wandb", unwrap=True) if accelerator.trackers else None
-        self._monitor = Monitor(tokenizer=tokenizer, output_dir=folder, run=run)
+        self._monitor = Monitor(tokenizer=tokenizer, output_dir=folder, run=run, commit=True)
         self.observe = self._monitor.observe
 
     def log(self, step: int, metrics: Metrics) -> Reduced:
