@@ -60,6 +60,7 @@ class Scores:
         members: both sides' logprobs of every member of a support or of the top logprobs. None without either.
         load_balancing_loss: [B], one loss per sequence, under `load_balancing=True`.
         layout: the one that was used.
+        full_logprobs: [B, C], `logprobs` without support or truncation, under `full_logprobs=True`.
     """
 
     logprobs: Tensor
@@ -69,6 +70,7 @@ class Scores:
     metrics: Metrics = field(repr=False)
     layout: LayoutName
     _forward: _Forward = field(repr=False)
+    full_logprobs: Tensor | None = None
 
     @cached_property
     def routes(self) -> Tensor | None:
@@ -91,6 +93,7 @@ def score(
     entropy_grad: bool = False,
     rebuild_support: bool = False,
     load_balancing: bool = False,
+    full_logprobs: bool = False,
     loss_hint: Callable[[Tensor], Tensor] | None = None,
     sequence_group: "dist.ProcessGroup | None" = None,
 ) -> Scores:
@@ -109,6 +112,8 @@ def score(
         rebuild_support: Where sampling was truncated but no support was recorded, rebuild top-k, top-p and min-p
             from the trainer's logits.
         load_balancing: Also compute `load_balancing_loss`, from the experts that ran.
+        full_logprobs: Also score over the whole vocabulary, for a reference KL that sees beyond the support. Where
+            there is a support, that is a second pass of the head, and `loss_hint` goes unused.
         loss_hint: The loss that you will call backward on, from the [B, C] `logprobs`. See `linear_logprobs`.
         sequence_group: Ranks that divide the batch's tokens (Ulysses sequence parallelism). Each passes the same batch,
             gets the whole result and calls backward on the same loss. Average the gradients over all ranks, and give
@@ -122,10 +127,12 @@ def score(
     experiences, shape, group = batch.experiences, batch.mask.shape, dividing(sequence_group)
     if group is not None:
         options = [routes, support, layout, entropy_grad, rebuild_support, load_balancing, torch.is_grad_enabled()]
-        check_same_call(experiences, options, group)
+        check_same_call(experiences, [*options, full_logprobs], group)
     targets = Targets(experiences, distributions(experiences, support=support, rebuild_support=rebuild_support))
     indexes = to_device(targets.flat_indexes(shape[1]), input_device(model))
-    computed: list[tuple[Logprobs, Tensor]] = []
+    whole = targets.over_vocabulary() if full_logprobs else None
+    loss_hint = loss_hint if whole is None else None
+    computed: list[tuple[Logprobs, Logprobs | None, Tensor]] = []
 
     def padded(values: Tensor, places: Tensor = indexes) -> Tensor:
         return values.new_zeros(shape.numel()).index_copy(0, places.to(values.device), values).view(shape)
@@ -138,14 +145,16 @@ def score(
             # Backward adds up the gradients that all the group's ranks find for these rows.
             hint = loss_hint and (lambda logprobs: world_size(group) * loss_hint(padded(logprobs, places)))
         flat = head.logprobs(own.tokens, entropy_grad=entropy_grad, loss_hint=hint, **own.logprob_options())
-        computed.append((flat, is_own))
-        return [flat.logprobs, flat.entropy, *([] if flat.members is None else [flat.members.logprobs])]
+        full = whole and head.logprobs(own.tokens, **whole.part(is_own).logprob_options())
+        computed.append((flat, full, is_own))
+        return [flat.logprobs, flat.entropy, *(each.logprobs for each in (flat.members, full) if each is not None)]
 
     forward = _run_forward(model, batch, compute, routes, layout, load_balancing, group)
-    (flat, is_own), output = computed[-1], forward.output
+    (flat, full, is_own), output = computed[-1], forward.output
     if group is not None:
         flat = targets.joined(flat, is_own, group)
         flat = flat if entropy_grad else replace(flat, entropy=flat.entropy.detach())
+        full = whole and full and whole.joined(full, is_own, group)
     members = flat.members if len(indexes) else _no_members(flat.logprobs)
     if members is not None:
         rows = indexes.to(members.rows.device)[members.rows]
@@ -156,7 +165,8 @@ def score(
         imbalance = tie(forward.run.load_balancing_loss(slots >= 0, slots.clamp(min=0), group=group), output)
     logprobs, entropy = tie(padded(flat.logprobs), output), tie(padded(flat.entropy), output)
     metrics = targets.metrics(flat) + forward.metrics
-    return Scores(logprobs, entropy, members, imbalance, metrics, forward.plan.name, forward)
+    unrestricted = tie(padded(full.logprobs), output) if full else logprobs if full_logprobs else None
+    return Scores(logprobs, entropy, members, imbalance, metrics, forward.plan.name, forward, unrestricted)
 
 
 def _no_members(no_logprobs: Tensor) -> Members:

@@ -133,6 +133,13 @@ class Targets:
             "truncation": Truncation.for_sequences(sequences),
         }
 
+    def over_vocabulary(self) -> "Targets | None":
+        """The same rows without support or truncation. None if no row has either."""
+        if not (self._is_replayed | self._is_rebuilt).any():
+            return None
+        settings = [replace(each.sampling, top_k=None, top_p=1.0, min_p=0.0) for each in self._distributions]
+        return Targets(self._experiences, [*map(Distribution, settings)], self._masks)
+
     def part(self, is_own: Tensor) -> "Targets":
         """The rows that `is_own` marks, for one rank of a sequence group."""
         by_sequence = is_own.split(self._counts.tolist())
