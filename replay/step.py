@@ -86,8 +86,9 @@ class UpdateRule:
 
     @torch.no_grad()
     def reference_logprobs(self, reference: nn.Module, batch: Batch) -> Tensor:
-        """Scores over the same support as the policy, but by the reference's own routes."""
-        return self._score(reference, batch, routes=False).logprobs
+        """Scores by the reference's own routes, over the policy's support or the vocabulary as the recipe says."""
+        options = {"support": False} if self.recipe.needs_full_logprobs else {}
+        return self._score(reference, batch, routes=False, **options).logprobs
 
     @torch.no_grad()
     def old_policy(self, model: nn.Module, batch: Batch, weights_will_move: bool) -> tuple[Batch, Tensor | None]:
@@ -119,15 +120,19 @@ class UpdateRule:
             return policy_loss(**arguments, **scored, totals=step, ref_logprobs=micro.ref_logprobs)
 
         options: dict[str, Any] = {"entropy_grad": self.recipe.needs_entropy, "load_balancing": self.load_balancing > 0}
+        options["full_logprobs"] = is_full = self.recipe.needs_full_logprobs
         # Under fp16, accelerate's gradient scaler multiplies the loss by a number that no hint foresees.
         device = micro.batch.device.type
         is_scaled = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.float16
         if _is_per_token(self.recipe) and not (micro.is_filler or is_scaled):
-            options["loss_hint"] = lambda logprobs: loss_of(logprobs).loss
+            # `score` asks for the hint only where the two kinds of logprob are the same.
+            options["loss_hint"] = lambda logprobs: loss_of(logprobs, full_logprobs=logprobs if is_full else None).loss
         scores = self._training_score(model, micro.batch, **options)
         if micro.is_filler:
             return MicroLoss(0 * scores.logprobs.sum(), Metrics(), scores)
-        out = loss_of(scores.logprobs, members=scores.members, entropy=scores.entropy)
+        out = loss_of(
+            scores.logprobs, members=scores.members, entropy=scores.entropy, full_logprobs=scores.full_logprobs
+        )
         loss, metrics = out.loss, scores.metrics + out.metrics
         if scores.load_balancing_loss is not None:
             counted = micro.batch.mask.any(dim=1)

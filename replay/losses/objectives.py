@@ -177,11 +177,15 @@ class ReferenceKL(Checked):
         unbiased  r·k3               the gradient of KL(policy ‖ reference), off-policy too (DeepSeek-V3.2)
 
     `cap` bounds k3 from above; a capped token has no gradient through k3.
+
+    `over` says what p and ref are normalised over. A replayed "support" hides the mass outside it. For "vocabulary",
+    `policy_loss` takes `full_logprobs`, and the reference is scored with `support=False`.
     """
 
     coef: NonNegative = 0.001
     estimator: Literal["k1", "k2", "k3", "k3+", "unbiased"] = "k3"
     cap: Positive | None = None
+    over: Literal["support", "vocabulary"] = "support"
 
     def __post_init__(self) -> None:
         super().__post_init__()

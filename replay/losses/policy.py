@@ -1,7 +1,7 @@
 """`policy_loss`: objective, weight, rejection, penalties and aggregation, put together."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -49,6 +49,7 @@ def policy_loss(
     members: "Members | None" = None,
     totals: Totals | None = None,
     ref_logprobs: Tensor | None = None,
+    full_logprobs: Tensor | None = None,
     entropy: Tensor | None = None,
     staleness: Tensor | None = None,
     cu_seqlens: Tensor | Sequence[int] | None = None,
@@ -70,7 +71,8 @@ def policy_loss(
             them, and weights, rejection and metrics compare them with the sampler's.
         members: `Scores.members`, for score centering, top-k DPPO and the exact divergence metrics.
         totals: The step's counts, from `totals`. None says that this call is the whole step.
-        ref_logprobs: [B, C], the reference model's.
+        ref_logprobs: [B, C], the reference model's, over the same tokens as the policy's that they are compared with.
+        full_logprobs: [B, C], the trainer's over the whole vocabulary, with gradient, for `kl.over="vocabulary"`.
         entropy: [B, C], with gradient, for the entropy bonus.
         staleness: [B] or [B, C], the weight versions between sampling and now.
         cu_seqlens: [B + 1] offsets of packed sequences, whose per-token tensors are [N] or [1, N]. It is read on the
@@ -80,12 +82,13 @@ def policy_loss(
     logprobs, sampler_logprobs, mask = packing.rows(logprobs=logprobs, sampler_logprobs=sampler_logprobs, mask=mask)
     advantages, staleness, entropy = packing.rows(advantages=advantages, staleness=staleness, entropy=entropy)
     old_logprobs, ref_logprobs = packing.rows(old_logprobs=old_logprobs, ref_logprobs=ref_logprobs)
-    members = packing.members(members)
+    (full_logprobs,), members = packing.rows(full_logprobs=full_logprobs), packing.members(members)
     m = checked_mismatch(recipe, logprobs, sampler_logprobs, advantages, mask, old_logprobs, staleness, totals)
     if members is not None:
         _check_members(members, logprobs)
     _check_anchor(recipe, old_logprobs, members)
-    _check_penalty_inputs(recipe, logprobs, ref_logprobs, entropy)
+    _check_reference(recipe, logprobs, ref_logprobs, full_logprobs)
+    _check_entropy(recipe, logprobs, entropy)
     correction = apply_rules(recipe, m, totals)
     step = correction.counts if totals is None else totals
 
@@ -97,7 +100,7 @@ def policy_loss(
         None if members is None else live_members(members, m.mask, m.live.dtype),
     )
     policy, policy_metrics = _policy_term(recipe, t, correction, step)
-    per_token, penalty_metrics = _add_penalties(policy, recipe, t, ref_logprobs, entropy)
+    per_token, penalty_metrics = _add_penalties(policy, recipe, t, ref_logprobs, full_logprobs, entropy)
     lengths = row_sum(t.mask) if shrinks(recipe) else m.given
     loss = aggregate(row_sum(per_token), lengths, step, recipe.aggregation, recipe.max_length)
     if recipe.reject:
@@ -128,13 +131,23 @@ def _policy_term(recipe: Recipe, t: Tokens, correction: Correction, step: Totals
 
 
 def _add_penalties(
-    loss: Tensor, recipe: Recipe, t: Tokens, ref_logprobs: Tensor | None, entropy: Tensor | None
+    loss: Tensor,
+    recipe: Recipe,
+    t: Tokens,
+    ref_logprobs: Tensor | None,
+    full_logprobs: Tensor | None,
+    entropy: Tensor | None,
 ) -> tuple[Tensor, Metrics]:
     metrics = Metrics.mean("loss/reference_kl", 0, 0)
     if ref_logprobs is not None:
         kl = _MEASURE_ONLY if recipe.kl is None else recipe.kl
-        estimates = kl(t, clean_logprobs(ref_logprobs.detach(), t.mask, loss.dtype))
-        metrics = Metrics.mean("loss/reference_kl", estimates.sum(), t.mask.sum())
+        policy = t
+        if full_logprobs is not None:
+            full = clean_logprobs(full_logprobs, t.mask, loss.dtype)
+            policy = replace(t, logprobs=torch.where(t.clamped, full.detach(), full))
+        estimates = kl(policy, clean_logprobs(ref_logprobs.detach(), t.mask, loss.dtype))
+        measured = estimates.sum(), t.mask.sum()
+        metrics = Metrics.mean("loss/reference_kl", *measured) + Metrics.mean(f"loss/reference_kl_{kl.over}", *measured)
         if kl.coef:
             loss = loss + kl.coef * estimates
     if recipe.ratio_penalty:
@@ -173,13 +186,26 @@ def _check_anchor(recipe: Recipe, old_logprobs: Tensor | None, members: "Members
         )
 
 
-def _check_penalty_inputs(
-    recipe: Recipe, logprobs: Tensor, ref_logprobs: Tensor | None, entropy: Tensor | None
-) -> None:
+def _check_reference(recipe: Recipe, logprobs: Tensor, ref_logprobs: Tensor | None, full: Tensor | None) -> None:
+    is_full = recipe.kl is not None and recipe.kl.over == "vocabulary"
+    reference = f"score(reference, batch, routes=False{', support=False' * is_full}).logprobs"
     if ref_logprobs is not None:
         check_tensor("ref_logprobs", ref_logprobs, logprobs)
     elif recipe.needs_ref_logprobs:
-        raise ReplayError("The recipe's kl needs ref_logprobs: score(reference, batch, routes=False).logprobs.")
+        raise ReplayError(f"The recipe's kl needs ref_logprobs: {reference}.")
+    if full is not None:
+        check_tensor("full_logprobs", full, logprobs)
+        if not is_full:
+            raise ReplayError('Only a kl with over="vocabulary" reads full_logprobs. Set that, or leave them out.')
+    lacks_gradient = full is not None and recipe.needs_full_logprobs and logprobs.requires_grad > full.requires_grad
+    if lacks_gradient or (is_full and ref_logprobs is not None and full is None):
+        raise ReplayError(
+            "A kl over the vocabulary needs full_logprobs with gradient: score(model, batch, full_logprobs=True)"
+            f".full_logprobs. The reference's must be over the vocabulary too: {reference}."
+        )
+
+
+def _check_entropy(recipe: Recipe, logprobs: Tensor, entropy: Tensor | None) -> None:
     if entropy is not None:
         check_tensor("entropy", entropy, logprobs)
     if recipe.needs_entropy and (entropy is None or (logprobs.requires_grad and not entropy.requires_grad)):

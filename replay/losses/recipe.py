@@ -63,6 +63,11 @@ class Recipe(Checked):
         return self.kl is not None and self.kl.coef > 0
 
     @property
+    def needs_full_logprobs(self) -> bool:
+        """From `score(..., full_logprobs=True)`. The reference is then scored with `support=False`."""
+        return self.kl is not None and self.kl.coef > 0 and self.kl.over == "vocabulary"
+
+    @property
     def needs_members(self) -> bool:
         """Such a recipe is anchored on the sampler and takes no `old_logprobs`."""
         return self.centering or (isinstance(self.objective, DPPO) and self.objective.needs_members)

@@ -190,7 +190,12 @@ ENTRIES: tuple[Entry, ...] = (
     Entry("loss/clip_negative_share", "Share of tokens clipped with a negative advantage, dual clip included."),
     Entry("loss/anchor_k1", "Mean of -log r: how far the policy is from the objective's anchor."),
     Entry("loss/clamped_tokens", "Tokens with no gradient because log r was beyond ±20.", "sum", _NONE),
-    Entry("loss/reference_kl", "Token mean of the recipe's estimate of KL to the reference (k3 if it has none)."),
+    Entry(
+        "loss/reference_kl",
+        "Token mean of the recipe's estimate of KL to the reference (k3 if it has none). It is one of the next two.",
+    ),
+    Entry("loss/reference_kl_support", "That KL within each replayed support. It misses the mass outside."),
+    Entry("loss/reference_kl_vocabulary", "That KL with both models normalised over the whole vocabulary."),
     Entry("loss/centering_abs_mean", "Mean size of the score-centering term, before the advantage."),
     Entry("loss/uncentered_share", "Share of tokens that centering skipped for want of members.", healthy=_NONE),
     Entry("weight/mean", "Token mean of the importance weight, before normalisation.", healthy=(0.5, 2), neutral=1),
