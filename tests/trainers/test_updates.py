@@ -158,15 +158,18 @@ def test_small_updates_survive_a_bf16_forward_pass(shop, tmp_path):
     assert 1e-4 < rows(tmp_path)[0]["check/gap"] < 0.05
 
 
-@pytest.mark.parametrize("lora", [0, 4])
-def test_the_reference_is_the_model_from_before_training(shop, tmp_path, lora):
-    settings = (*shop.recorded, f"model.lora.rank={lora}", "loss.kl={coef: 0.1, estimator: k2}", "optimizer.lr=1e-2")
+@pytest.mark.parametrize(("lora", "over"), [(0, ""), (4, ", over: support")])
+def test_the_reference_is_the_model_from_before_training(shop, tmp_path, lora, over):
+    kl = f"loss.kl={{coef: 0.1, estimator: k2{over}}}"
+    settings = (*shop.recorded, f"model.lora.rank={lora}", kl, "optimizer.lr=1e-2")
     run(tmp_path, *settings, "steps=1")
     batch = replay.collate(shop.experiences)
-    gaps = dense_logprobs(opened(tmp_path), batch) - dense_logprobs(shop.model, batch, routes=False)
+    gaps = dense_logprobs(opened(tmp_path), batch, support=bool(over))
+    gaps -= dense_logprobs(shop.model, batch, routes=False, support=bool(over))
     run(tmp_path, *settings, "steps=2", "resume=true")
     expected = float(gaps.detach().square().sum() / 2 / batch.mask.sum())
-    assert [row["loss/reference_kl"] for row in rows(tmp_path)] == pytest.approx([0, expected], rel=1e-3, abs=1e-9)
+    for key in ("loss/reference_kl", "loss/reference_kl_support" if over else "loss/reference_kl_vocabulary"):
+        assert [row[key] for row in rows(tmp_path)] == pytest.approx([0, expected], rel=1e-3, abs=1e-9)
 
 
 def test_later_updates_replay_the_trainers_own_first_routes_when_asked(shop, tmp_path, monkeypatch):

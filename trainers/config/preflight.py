@@ -16,6 +16,8 @@ def build_rule(config: Config) -> UpdateRule:
     loss = config.loss
     changes = loss.model_dump(exclude_none=True, include={field.name for field in fields(Recipe)})
     changes = {"max_length": config.rollout.max_new_tokens, **{key: _part(key, changes[key]) for key in changes}}
+    if "kl" in changes:
+        changes["kl"] = {"over": "vocabulary", **changes["kl"]}
     try:
         recipe = preset(loss.preset, **changes)
     except ReplayError as error:

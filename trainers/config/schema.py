@@ -166,7 +166,7 @@ class LossConfig(Section):
     anchor: Literal["auto", "old"] = "auto"
     """old takes the ratio against the trainer before the step. auto does so only when a weight needs it."""
     kl: dict[str, Any] | None = None
-    """A penalty for leaving the reference model, as in {coef: 0.01, estimator: k3}."""
+    """A penalty for leaving the reference, as in {coef: 0.01, estimator: k3}. `over` defaults to vocabulary."""
     reference: str | None = None
     """A hub name or folder of the reference model. Unset: model.name."""
     ratio_penalty: float | None = None
