@@ -67,6 +67,10 @@ def generate(
         record = _Record(stock, run, max_support, generate_kwargs.get("assistant_model"), stack)
         stack.enter_context(_Builder(stock, PROCESSORS_BUILDER, record.watch_processors).installed())
         stack.enter_context(_Builder(stock, CRITERIA_BUILDER, record.watch_criteria).installed())
+        # In transformers 5.17, a checkpointed layer in training drops its cache even without gradients.
+        for module in (each for each in stock.modules() if getattr(each, "gradient_checkpointing", False) is True):
+            stack.callback(setattr, module, "gradient_checkpointing", True)
+            module.gradient_checkpointing = False
         masks = {} if attention_mask is None else {"attention_mask": attention_mask}
         unwrap(model, keep_peft=True).generate(input_ids=input_ids, **masks, **generate_kwargs)
     return group_siblings(record.experiences(media), None)

@@ -97,6 +97,12 @@ def test_greedy_decoding_says_so(model):
     assert all(each.sampling.greedy for each in generate(model, do_sample=False, num_return_sequences=1))
 
 
+def test_a_model_in_training_keeps_its_cache_and_its_gradient_checkpointing():
+    (model := tiny_model().train()).gradient_checkpointing_enable()
+    assert_replays(model, generate(model))
+    assert all(layer.gradient_checkpointing for layer in model.model.layers)
+
+
 def test_adapters_apply():
     model = get_peft_model(tiny_model(), LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False))
     assert_replays(model, generate(model))
