@@ -20,6 +20,8 @@ def build_rule(config: Config) -> UpdateRule:
     if ":" in changes.get("advantages", ""):
         user_function(changes.pop("advantages"), "loss.advantages").check_keywords(advantages.KEYWORDS)
     changes = {"max_length": config.rollout.max_new_tokens, **{key: _part(key, changes[key]) for key in changes}}
+    if "kl" in changes:
+        changes["kl"] = {"over": "vocabulary", **changes["kl"]}
     try:
         recipe = preset(loss.preset, **changes)
     except ReplayError as error:
