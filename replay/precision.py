@@ -1,6 +1,6 @@
 """Computing in half precision: over fp32 master weights, and at a usable speed on CPUs that lack the instructions."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import pairwise
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from replay.models.internals import CHECKPOINT_FUNCTIONS, TorchDispatchMode, cpu_has_bf16, own_parameters, tree_map_only
+from replay.models.wrappers import layers_of
 
 HALF_DTYPES = (torch.bfloat16, torch.float16)
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "linear", "matmul", "_grouped_mm")
@@ -46,13 +47,6 @@ def compute_in(model: nn.Module, dtype: torch.dtype, spared: Collection[Tensor] 
         ]
         if slots:
             _Casts(slots, dtype).attach(scope)
-
-
-def layers_of(module: nn.Module) -> Iterator[nn.Module]:
-    """The members of the outermost lists of modules."""
-    for child in module.children():
-        is_layer = isinstance(module, nn.ModuleList) and not isinstance(child, nn.ModuleList)
-        yield from [child] if is_layer else layers_of(child)
 
 
 class _Casts:

@@ -1,5 +1,6 @@
 """Looking at a model through the wrappers that training puts around it."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -46,6 +47,13 @@ def own_class(module: nn.Module) -> type:
     while cls.__module__.startswith(("torch.distributed.fsdp", "torch.nn.utils.parametrize")):
         cls = cls.__bases__[-1]
     return cls
+
+
+def layers_of(module: nn.Module) -> Iterator[nn.Module]:
+    """The members of the outermost lists of modules."""
+    for child in module.children():
+        is_layer = isinstance(module, nn.ModuleList) and not isinstance(child, nn.ModuleList)
+        yield from [child] if is_layer else layers_of(child)
 
 
 def language_model(model: nn.Module) -> Any:

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from replay.diagnostics.causes.table import Table, tabulate
 from replay.distributed import sum_over_ranks
 from replay.models.internals import is_sharded_by_fsdp
-from replay.models.wrappers import input_device
-from replay.precision import HALF_DTYPES, emulated_half_matmuls, layers_of, without_autocast
+from replay.models.wrappers import input_device, layers_of
+from replay.precision import HALF_DTYPES, emulated_half_matmuls, without_autocast
 from replay.rollouts import Experience, collate
 from replay.scoring import HeadInputs, head_inputs
 from replay.scoring.head import LinearHead
