@@ -1,8 +1,9 @@
 """The private names of torch, transformers and accelerate that the toolkit needs. After an upgrade, look here first."""
 
+import logging
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -147,6 +148,7 @@ def steered_sharding(
 
     It has no arguments for these, and takes the GPU that torch was built for even on a machine without one.
     """
+    from transformers import modeling_utils
     from transformers.distributed import DistributedMixin, fsdp
 
     stock = DistributedMixin.maybe_distribute_model
@@ -159,8 +161,21 @@ def steered_sharding(
     with (
         _replaced(DistributedMixin, "maybe_distribute_model", staticmethod(distribute)),
         _replaced(torch._C, "_get_accelerator", lambda *_: torch.device(device.type)),
+        _replaced(modeling_utils, "caching_allocator_warmup", lambda *_: None),  # 5.17 reserves room for whole tensors
     ):
         yield
+
+
+def files_opened_by(opener: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Make `from_pretrained` call `opener` in place of `safe_open`."""
+    from transformers import modeling_utils
+
+    return _replaced(modeling_utils, "safe_open", opener)
+
+
+def hush_gathering_advice() -> None:
+    """DTensor tells each rank that gathering experts from two meshes takes two collectives, which nobody can change."""
+    logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
 
 
 @contextmanager

@@ -12,9 +12,15 @@ from torch.distributed.tensor import DTensor
 
 from replay.distributed import world_size
 from replay.errors import ReplayError
-from replay.models.internals import children, in_checkpoint_layout, loading_steps, steered_sharding
+from replay.models.internals import (
+    children,
+    hush_gathering_advice,
+    in_checkpoint_layout,
+    loading_steps,
+    steered_sharding,
+)
 from replay.models.loading import fp32_names
-from replay.precision import layers_of
+from replay.models.wrappers import layers_of
 
 
 @contextmanager
@@ -46,6 +52,7 @@ def sharded_loading(experts: int, dtype: torch.dtype, device: torch.device) -> I
         policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         return {"mp_policy": policy, "ignored_params": whole}
 
+    hush_gathering_advice()
     with steered_sharding(plan, options, device):
         yield DistributedConfig(fsdp_size=world_size(), **({"ep_size": experts} if experts > 1 else {}))
     for model, name, source in ties:
