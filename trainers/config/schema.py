@@ -190,6 +190,17 @@ class BatchConfig(Section):
     """Do not run sequences that cannot change the gradient. The model's metrics then cover only the others."""
 
 
+class ParallelConfig(Section):
+    """How the model and its passes are divided over the ranks. None of these changes the gradient."""
+
+    shard: bool | None = None
+    """Split weights and optimiser over all ranks. Unset: if a setting below is above 1, or the launcher says FSDP."""
+    experts: int = Field(default=1, ge=1)
+    """Ranks that divide each layer's experts and send each other tokens. Keep them on one host."""
+    sequence: int = Field(default=1, ge=1)
+    """Ranks that run one micro-batch together, each with a part of its tokens."""
+
+
 class OptimizerConfig(Section):
     """The optimiser and its schedule, which moves once a step."""
 
@@ -288,6 +299,7 @@ class Config(Section):
     replay: ReplayConfig = Field(default_factory=ReplayConfig)
     loss: LossConfig = Field(default_factory=LossConfig)
     batch: BatchConfig = Field(default_factory=BatchConfig)
+    parallel: ParallelConfig = Field(default_factory=ParallelConfig)
     optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)
     evaluation: EvaluationConfig = Field(default_factory=EvaluationConfig)
     check: CheckConfig = Field(default_factory=CheckConfig)
