@@ -16,7 +16,9 @@ def run_ranks(function, *args, world_size=2):
     A rank that waits for a collective which never comes fails after the time-out instead of hanging the suite.
     """
     # Ranks fork from a server that has paid for the imports once.
-    multiprocessing.set_forkserver_preload(["torch", "torch._dynamo", "transformers.modeling_utils", "peft", "pytest"])
+    multiprocessing.set_forkserver_preload(
+        ["torch._dynamo", "transformers.modeling_utils", "peft", "pytest", "trainers.loop"]
+    )
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.start_processes(
             _run_rank, (world_size, Path(folder), function, args), nprocs=world_size, start_method="forkserver"
