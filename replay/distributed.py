@@ -2,7 +2,9 @@
 
 import io
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -12,6 +14,8 @@ from torch import Tensor
 from replay.errors import ReplayError
 
 T = TypeVar("T")
+# Ranks wait in a collective while another writes weights or a server loads them. NCCL allows 10 minutes.
+LONGEST_WAIT = timedelta(hours=2)
 
 
 def world_size(group: "dist.ProcessGroup | None" = None) -> int:
@@ -108,25 +112,34 @@ class _OwnAdjoint(torch.autograd.Function):
         return None, ctx.collective(grad.contiguous())
 
 
-def on_every_rank(action: Callable[[], T]) -> T:
+def on_every_rank(action: Callable[[], T], group: "dist.ProcessGroup | None" = None) -> T:
     """Run `action`, which must hold no collective, and wait for all ranks. A `ReplayError` on one is raised on all."""
     try:
         result = action()
     except ReplayError as error:
-        _raise_together(str(error))
+        _raise_together(str(error), group)
         raise
-    _raise_together(None)
+    _raise_together(None, group)
     return result
 
 
-def on_main_rank(action: Callable[[], Any]) -> Any:
+def on_main_rank(action: Callable[[], Any], group: "dist.ProcessGroup | None" = None) -> Any:
     """Run `action` on rank 0. The others wait, and get its result, which must be JSON data, or its `ReplayError`."""
-    return gather_json(on_every_rank(lambda: action() if rank() == 0 else None))[0]
+    return gather_json(on_every_rank(lambda: action() if rank() == 0 else None, group), group)[0]
 
 
-def _raise_together(message: str | None) -> None:
+@contextmanager
+def side_group() -> Iterator["dist.ProcessGroup | None"]:
+    """A collective. A group of all ranks on their hosts, whose collectives another thread may run at any time."""
+    group = dist.new_group(backend="gloo", timeout=LONGEST_WAIT) if world_size() > 1 else None
+    yield group
+    if group is not None:  # Not after an error, when that thread may still be using it.
+        dist.destroy_process_group(group)
+
+
+def _raise_together(message: str | None, group: "dist.ProcessGroup | None") -> None:
     """If any rank has a message, all of them raise it, so that none is left waiting in a collective."""
-    for shared in gather_json(message):
+    for shared in gather_json(message, group):
         if shared is not None:
             raise ReplayError(shared)
 

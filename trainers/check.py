@@ -97,7 +97,7 @@ class AgreementCheck:
             for each, value in zip(batch, values.tolist(), strict=True)
         }
         ranked = sorted(worst.values(), key=lambda pair: -pair[0])[
-            : math.ceil(self._config.check.samples / world_size())
+            : math.ceil(self._config.check.samples / self._policy.ranks.layout.data)
         ]
         suspects = [each for value, each in ranked if value >= _SUSPECT_TOKENS]
         wrong: list[Span] = []
@@ -189,11 +189,11 @@ def compare_replays(policy: Policy, samples: Sequence[Experience], budget: int) 
 def _scored(
     policy: Policy, micro_batches: Sequence[MicroBatch], routes: bool, support: bool
 ) -> Iterator[tuple[Batch, Scores]]:
-    """A collective. Fillers are run but not returned."""
+    """A collective. Fillers are run but not returned, and a sequence group's batches only on one of its ranks."""
     for micro in micro_batches:
         with torch.no_grad(), policy.arithmetic():
             scores = policy.score(micro.batch, routes=routes, support=support, rebuild_support=support)
-        if not micro.is_filler:
+        if policy.ranks.leads and not micro.is_filler:
             yield micro.batch, scores
 
 

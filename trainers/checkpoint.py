@@ -1,9 +1,11 @@
-"""Checkpoints. A folder gets its final name only once all of it is on the disk, so a crash leaves none half written.
+"""Checkpoints, written in the background. A folder gets its final name only once all of it is on the disk.
 
 checkpoints/step-000040/
     state.json   format version, progress, and the size and checksum of every other file
     model/       opens with `from_pretrained`
-    optimizer/   safetensors, with one entry per `parameter name/moment`, the same for any number of ranks
+    optimizer/   a safetensors file from each rank, with its shards of the entries `parameter name/moment`
+
+Format 1 differs only in that each entry of the optimiser is whole, which reads as a single shard.
 """
 
 import glob
@@ -11,25 +13,26 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import xxhash
-from safetensors import safe_open
-from safetensors.torch import save_file
-from torch import Tensor
-from torch.distributed.tensor import DTensor, distribute_tensor
 
 from replay import distributed
-from replay.errors import ReplayError
-from replay.models.saving import writing_weights
+from replay.errors import ReplayError, warn_once
+from replay.models.saving import explained_writes, flush, writing_weights
+from trainers.snapshot import Stage
 
-FORMAT = 1
-_FILE_BYTES = 4 * 2**30
+FORMAT = 2
+_READABLE_FORMATS = (1, 2)
+# A collective. Copies the policy to the hosts, and returns the stages that will write it to the given folder.
+Snapshot = Callable[[Path], Sequence[Stage]]
 
 
 @dataclass(frozen=True)
@@ -54,8 +57,22 @@ class Checkpoints:
     def __init__(self, run_folder: Path, keep: int) -> None:
         self._run_folder = run_folder
         self._folder = run_folder / "checkpoints"
-        self._draft = self._folder / "partial"
         self._keep = keep
+        self._pending: Future[None] | None = None
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """The block in which to save. It outlasts a save under way, unless the user insists with Ctrl-C."""
+        distributed.on_every_rank(self._require_shared_folder)
+        self._writer, waits = ThreadPoolExecutor(1, "checkpoint"), True
+        with distributed.side_group() as self._group:
+            try:
+                yield
+            except KeyboardInterrupt:
+                waits = False
+                raise
+            finally:
+                self._writer.shutdown(waits)
 
     def latest(self) -> tuple[Path | None, Progress]:
         """The newest checkpoint, verified. If it is damaged, the error names the last good one."""
@@ -71,50 +88,101 @@ class Checkpoints:
             raise ReplayError(f"{' '.join(faults)} There is no good one: restore a copy, or choose another output_dir.")
         return None, Progress()
 
-    def save(self, write: Callable[[Path], None], progress: Progress) -> Path:
-        """`write` is a collective that fills a folder with the model and the optimiser's state."""
+    def start(self, snapshot: Snapshot, progress: Progress) -> Path:
+        """Begin a save, once the one before has ended. It returns when the policy is free to change."""
+        self._wait()
         final = self._folder / f"step-{progress.step:06d}"
         if not distributed.on_main_rank(final.exists):
-            distributed.on_main_rank(self._clear_draft)
-            try:
-                write(self._draft)
-                write_on_main_rank(self._folder, lambda: self._commit(final, progress))
-            except ReplayError:
-                self._clear_draft()  # It may be what has filled the disk.
-                raise
+            # A name of its own, since a host's cache of a network folder may still lead from the last to its files.
+            draft = self._folder / f"partial-{progress.step:06d}"
+            distributed.on_main_rank(self._clear_drafts)
+            with self._cleared_on_failure():
+                stages = snapshot(draft)
+            self._pending = self._writer.submit(self._write, stages, draft, final, progress)
+        return final
+
+    def raise_failure(self) -> None:
+        """Raise the error of a save that has failed in the background, without waiting for one that has not."""
+        has_failed = self._pending is not None and self._pending.done() and self._pending.exception() is not None
+        if any(distributed.gather_json(has_failed)):
+            self._wait()
+
+    def save(self, snapshot: Snapshot, progress: Progress) -> Path:
+        """Save and wait. The failure of an earlier save is only a warning, since this one would make up for it."""
+        try:
+            self._wait()
+        except ReplayError as error:
+            warn_once(str(error))
+        final = self.start(snapshot, progress)
+        self._wait()
         return final
 
     def export(self, checkpoint: Path) -> None:
         """Put the checkpoint's model at the top of the run's folder, where pruning never reaches."""
-        final = self._run_folder / "model"
+        draft, final = self._folder / "partial", self._run_folder / "model"
 
         def replace_model() -> None:
-            self._clear_draft()
-            shutil.copytree(checkpoint / "model", self._draft, copy_function=_link_or_copy)
+            self._clear_drafts()
+            shutil.copytree(checkpoint / "model", draft, copy_function=_link_or_copy)
             if final.exists():
                 self._discard(final)
-            self._draft.rename(final)
+            draft.rename(final)
 
         write_on_main_rank(self._folder, replace_model)
 
-    def _commit(self, final: Path, progress: Progress) -> None:
-        files = {path.relative_to(self._draft).as_posix(): path for path in _files(self._draft)}
+    def _wait(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            pending.result()
+
+    def _require_shared_folder(self) -> None:
+        if not self._run_folder.is_dir():
+            raise ReplayError(
+                f"Rank {distributed.rank()} does not see {self._run_folder}, where each rank writes its part of a "
+                "checkpoint. Choose an output_dir that all hosts share."
+            )
+
+    def _write(self, stages: Sequence[Stage], draft: Path, final: Path, progress: Progress) -> None:
+        """Runs on the writer's thread, so its collectives are those of the side group."""
+        group, explained, written = self._group, explained_writes(draft), list[Path]()
+
+        def own_checksums() -> list[tuple[str, str]]:
+            return list(zip((path.relative_to(draft).as_posix() for path in written), _checksums(written), strict=True))
+
+        with self._cleared_on_failure():
+            for stage in stages:
+                written += distributed.on_every_rank(explained(stage), group)
+            shares = distributed.gather_json(distributed.on_every_rank(explained(own_checksums), group), group)
+            checksums = dict(sorted(chain(*shares)))
+            distributed.on_main_rank(explained(partial(self._commit, draft, final, progress, checksums)), group)
+
+    @contextmanager
+    def _cleared_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except ReplayError:
+            if distributed.rank() == 0:
+                self._clear_drafts()  # It may be what has filled the disk.
+            raise
+
+    def _commit(self, draft: Path, final: Path, progress: Progress, checksums: dict[str, str]) -> None:
         state = {
             "format": FORMAT,
             **asdict(progress),
-            "files": {name: path.stat().st_size for name, path in files.items()},
-            "xxh3_64": dict(zip(files, _checksums(files.values()), strict=True)),
+            "files": {name: (draft / name).stat().st_size for name in checksums},
+            "xxh3_64": checksums,
         }
-        (self._draft / "state.json").write_text(json.dumps(state, indent=1))
-        for path in (*self._draft.rglob("*"), self._draft):
-            _flush(path)
-        self._draft.rename(final)
-        _flush(self._folder)
+        (draft / "state.json").write_text(json.dumps(state, indent=1))
+        for path in (*draft.rglob("*"), draft):
+            flush(path)
+        draft.rename(final)
+        flush(self._folder)
         for old in saved_checkpoints(self._run_folder)[: -self._keep]:
             self._discard(old)
 
-    def _clear_draft(self) -> None:
-        shutil.rmtree(self._draft, ignore_errors=True)
+    def _clear_drafts(self) -> None:
+        for draft in self._folder.glob("partial*"):
+            shutil.rmtree(draft, ignore_errors=True)
 
     def _discard(self, folder: Path) -> None:
         """Delete a folder. It is renamed first, so that a crash cannot leave half of it under a trusted name."""
@@ -156,43 +224,10 @@ def write_on_main_rank(folder: Path, write: Callable[[], object]) -> None:
     distributed.on_main_rank(attempt)
 
 
-def gathered(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-    """Whole tensors on rank 0's host, one at a time. Every rank must exhaust this; the others are given nothing."""
-    for name, tensor in tensors:
-        whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-        if distributed.rank() == 0:
-            yield name, whole.detach().cpu().contiguous()
-
-
-def write_tensors(tensors: Mapping[str, Tensor], folder: Path) -> None:
-    """A collective. Write tensors that may be sharded. Rank 0 holds one file's worth at a time."""
-    parts: dict[int, list[tuple[str, Tensor]]] = {}
-    offset = 0
-    for name, tensor in tensors.items():
-        parts.setdefault(offset // _FILE_BYTES, []).append((name, tensor))
-        offset += tensor.numel() * tensor.element_size()
-    for number, part in enumerate(parts.values()):
-        write_on_main_rank(folder, partial(save_file, dict(gathered(part)), folder / f"{number:05d}.safetensors"))
-
-
-def read_tensors(folder: Path) -> Iterator[tuple[str, Tensor]]:
-    for path in sorted(folder.glob("*.safetensors")):
-        with safe_open(path, framework="pt") as file:
-            for name in file.keys():  # noqa: SIM118 (not a dict)
-                yield name, file.get_tensor(name)
-
-
-def placed_like(parameter: Tensor, whole: Tensor) -> Tensor:
-    """`whole`, sharded as `parameter` is. Needs no communication, since every rank has read it."""
-    if isinstance(parameter, DTensor) and whole.shape == parameter.shape:
-        return distribute_tensor(whole, parameter.device_mesh, parameter.placements, src_data_rank=None)
-    return whole
-
-
 def _read_state(checkpoint: Path) -> dict[str, Any]:
     state = json.loads((checkpoint / "state.json").read_bytes())
-    if (found := state["format"]) != FORMAT:
-        raise ReplayError(f"{checkpoint} has format {found!r}, and this version reads {FORMAT}. Upgrade replay-rl.")
+    if (found := state["format"]) not in _READABLE_FORMATS:
+        raise ReplayError(f"{checkpoint} has format {found!r}, and the newest known is {FORMAT}. Upgrade replay-rl.")
     return state
 
 
@@ -230,14 +265,6 @@ def _files(folder: Path) -> list[Path]:
 def _data_files(folder: Path) -> list[Path]:
     """Without hidden files, and without the caches that `datasets` leaves beside a saved data set."""
     return [path for path in _files(folder) if "/." not in f"/{path.relative_to(folder)}" and not path.match("cache-*")]
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _link_or_copy(source: str, target: str) -> None:

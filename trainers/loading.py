@@ -2,18 +2,22 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from replay.errors import ReplayError
 from replay.models import loading
-from replay.precision import has_native_bf16
+from replay.models.reading import frugal_reading
+from replay.models.sharding import check_read_in_slices, sharded_loading
+from replay.precision import compute_in, has_native_bf16
 from replay.routing import UnsupportedRouter
 from replay.routing.discovery import locate
-from trainers.config.schema import ModelConfig
+from trainers.config.layout import Layout, check_layout, why_no_expert_groups
+from trainers.config.schema import Config, ModelConfig
 
 # Some families choose their experts in the block that also holds them.
 _EXPERTS_IN_A_BLOCK = re.compile(r"experts?\b|shared")
@@ -23,20 +27,49 @@ _NOT_ADAPTED = re.compile(r"\.(experts|indexer)\.|vision|visual|audio|projector|
 _READ_BY_MAMBA_KERNELS = ("x_proj", "dt_proj", "out_proj")
 
 
+class Sharding(NamedTuple):
+    """Asks for a model that is sharded over all ranks."""
+
+    experts: int
+    device: torch.device
+
+
 def compute_dtype(config: ModelConfig, device: torch.device) -> torch.dtype:
     if config.dtype == "auto":
         return torch.bfloat16 if has_native_bf16(device) else torch.float32
     return getattr(torch, config.dtype)
 
 
-def load_model(name: str, config: ModelConfig, dtype: torch.dtype) -> Any:
-    return loading.load_model(
-        name,
-        dtype=dtype,
-        revision=config.revision if name == config.name else None,
-        attention=config.attention,
-        trust_remote_code=config.trust_remote_code,
-    )
+def plan_sharding(config: Config, layout: Layout, device: torch.device, reference: bool = False) -> Sharding | None:
+    """How the policy or its `reference` will be sharded. What cannot work is refused, and no weight is read."""
+    name = str(config.loss.reference if reference else config.model.name)
+    model_config = load_config(name, config.model)
+    if reference and why_no_expert_groups(layout, model_config):  # It may be of another family, or dense.
+        layout = layout._replace(experts=1)
+    check_layout(layout, config, model_config, name)
+    if not layout.is_sharded:
+        return None
+    skeleton = _skeleton(model_config, config.model)
+    check_read_in_slices(skeleton, loading.stored_tensors(name, _source(name, config.model)["revision"]), name)
+    if layout.experts > 1 and config.model.lora.rank and not reference:
+        _require_bare_experts(skeleton, config.model)
+    return Sharding(layout.experts, device)
+
+
+def load_config(name: str, config: ModelConfig) -> Any:
+    return loading.load_config(name, **_source(name, config))
+
+
+def load_model(
+    name: str, config: ModelConfig, dtype: torch.dtype, sharding: Sharding | None = None, trained: bool = False
+) -> Any:
+    """A model that computes in `dtype`. If all of it is `trained`, it is held in fp32."""
+    held, source = torch.float32 if trained else dtype, _source(name, config)
+    spread = sharded_loading(sharding.experts, dtype, sharding.device) if sharding else nullcontext()
+    with frugal_reading(), spread as distributed:
+        return loading.load_model(
+            name, dtype=held, attention=config.attention, distributed_config=distributed, **source
+        )
 
 
 def load_tokenizer(config: ModelConfig) -> Any | None:
@@ -44,7 +77,9 @@ def load_tokenizer(config: ModelConfig) -> Any | None:
     return loading.load_tokenizer(config.name, revision=config.revision, trust_remote_code=config.trust_remote_code)
 
 
-def load_trainable(config: ModelConfig, dtype: torch.dtype, saved: Path | None) -> Any:
+def load_trainable(
+    config: ModelConfig, dtype: torch.dtype, saved: Path | None, sharding: Sharding | None = None
+) -> Any:
     """The policy, from a checkpoint's model folder if there is one. What trains is always fp32."""
     assert config.name is not None
     if loading.adapter_settings(config.name, config.revision) is not None:
@@ -53,9 +88,9 @@ def load_trainable(config: ModelConfig, dtype: torch.dtype, saved: Path | None) 
             "merge them with peft.AutoPeftModelForCausalLM.from_pretrained(FOLDER).merge_and_unload() and save that."
         )
     if config.lora.rank:
-        model = load_model(config.name, config, dtype)
+        model = load_model(config.name, config, dtype, sharding)
     else:
-        model = load_model(str(saved or config.name), config, torch.float32)
+        model = load_model(str(saved or config.name), config, dtype, sharding, trained=True)
     if config.gradient_checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     if config.lora.rank:
@@ -71,7 +106,37 @@ def load_trainable(config: ModelConfig, dtype: torch.dtype, saved: Path | None) 
     for module in model.modules():
         if config.gradient_checkpointing and hasattr(module, "gradient_checkpointing"):
             module.training = True
+    if dtype != torch.float32 and config.lora.rank:
+        compute_in(model, dtype, [each for each in model.parameters() if not each.requires_grad])
+    elif dtype != torch.float32 and sharding is None:  # FSDP casts its shards as it gathers them.
+        spared = loading.fp32_names(model)
+        compute_in(model, dtype, [each for name, each in model.named_parameters() if name in spared])
     return model
+
+
+def _source(name: str, config: ModelConfig) -> dict[str, Any]:
+    return {"revision": config.revision if name == config.name else None, "trust_remote_code": config.trust_remote_code}
+
+
+def _skeleton(model_config: Any, config: ModelConfig) -> Any:
+    from transformers import AutoModelForCausalLM
+
+    try:
+        with torch.device("meta"), torch.random.fork_rng(devices=[]):
+            return AutoModelForCausalLM.from_config(model_config, trust_remote_code=config.trust_remote_code)
+    except ValueError as error:
+        raise ReplayError(f"Cannot load the model {model_config.name_or_path}: {error}") from None
+
+
+def _require_bare_experts(skeleton: Any, config: ModelConfig) -> None:
+    """The adapters are tried on an empty model, because PEFT takes some names of modules to mean fused experts."""
+    with torch.device("meta"):
+        adapted = _with_new_adapters(skeleton, config)
+    if any(".experts." in name for name, each in adapted.named_parameters() if each.requires_grad):
+        raise ReplayError(
+            "model.lora puts adapters on the routed experts, which cannot follow them to their ranks under "
+            "parallel.experts. Use parallel.shard=true in its place, or leave the experts out of the targets."
+        )
 
 
 def _router_parameters(model: nn.Module) -> Iterator[nn.Parameter]:

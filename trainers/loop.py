@@ -71,6 +71,7 @@ class _Run:
         accelerator = held.enter_context(accelerated(config))
         self.folder = folder = claim_folder(config, held)
         self.checkpoints = Checkpoints(folder, config.checkpoint.keep)
+        held.enter_context(self.checkpoints.writing())
         checkpoint, start = self.checkpoints.latest()
         say(f"Resuming {folder} after step {start.step}" if checkpoint else f"Writing to {folder}")
         if config.model.name is None:
@@ -107,8 +108,10 @@ class _Run:
             for step in steps:
                 self.stop.check()
                 self._step(step)
-                if (step + 1) % self.config.checkpoint.every == 0:
-                    self.save()
+                with self._saving_on_error():
+                    self.checkpoints.raise_failure()
+                    if (step + 1) % self.config.checkpoint.every == 0:
+                        self.checkpoints.start(self.policy.snapshot, self.progress)
 
     def _push_and_check(self, version: int) -> None:
         if isinstance(self.source, OnlineSource):
@@ -140,7 +143,7 @@ class _Run:
             metrics += self._evaluate(step + 1)
 
     def save(self) -> Path:
-        return self.checkpoints.save(self.policy.save, self.progress)
+        return self.checkpoints.save(self.policy.snapshot, self.progress)
 
     def summarise(self) -> None:
         """Print the mismatch of a step's worth of samples, with and without each replay."""

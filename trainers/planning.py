@@ -55,6 +55,7 @@ def plan_updates(
             chosen = [s for s in live if s.has_advantage] or [s for s in live if s.group == live[0].group]
         masks = [s.experience.action_mask for group in samples if group % count == number for s in samples[group]]
         totals = replay.totals([to_device(pad_sequence(masks, batch_first=True), policy.device)] if masks else [])
+        totals = replace(totals, ranks=policy.ranks.layout.data)  # Each sample was counted where it was drawn, once.
         updates.append(Update(_distribute(chosen, samples, config.batch.micro_tokens, policy), totals))
         ran_tokens += sum(summary.loss_tokens for summary in chosen)
         ran_sequences += len(chosen)
@@ -95,7 +96,11 @@ def _distribute(
     chosen: Sequence[_Summary], samples: Mapping[int, Sequence[_Rated]], budget: int, policy: Policy
 ) -> list[MicroBatch]:
     padded = policy.pads() or any(summary.has_media for summary in chosen)
-    hands = deal([Item(number, s.group, s.tokens) for number, s in enumerate(chosen)], budget, world_size(), padded)
+    items, layout = [Item(number, s.group, s.tokens) for number, s in enumerate(chosen)], policy.ranks.layout
+    # The ranks of a sequence group get the same hand, and each computes a part of it.
+    hands = [
+        hand for hand in deal(items, budget * layout.sequence, layout.data, padded) for _ in range(layout.sequence)
+    ]
     own = {number: samples[s.group][s.member] for number, s in enumerate(chosen) if s.group in samples}
     # A reward may have put any object in `info`, and only plain data crosses ranks.
     own = {number: _Rated(with_labels(each, info={}), advantage) for number, (each, advantage) in own.items()}

@@ -3,32 +3,42 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from accelerate import Accelerator
-from accelerate.utils import fsdp2_prepare_model
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 import replay
 from replay.errors import ReplayError, warn_once
 from replay.losses import Totals
 from replay.metrics import Metrics
+from replay.models.export import Export
+from replay.models.sharding import reshard
 from replay.models.wrappers import language_model
 from replay.precision import emulated_half_matmuls
 from replay.rollouts import Batch
 from replay.scoring import Scores
 from replay.scoring.planning import pads
 from replay.step import MicroBatch, UpdateRule
-from trainers.checkpoint import gathered, placed_like, read_tensors, write_on_main_rank, write_tensors
+from trainers.checkpoint import write_on_main_rank
 from trainers.config.schema import Config, OptimizerConfig
-from trainers.loading import compute_dtype, load_model, load_tokenizer, load_trainable
-from trainers.parallel import set_precision
+from trainers.loading import (
+    Sharding,
+    compute_dtype,
+    load_config,
+    load_model,
+    load_tokenizer,
+    load_trainable,
+    plan_sharding,
+)
+from trainers.parallel import Ranks, average_gradients, clip_gradients, take_from_first_rank
 from trainers.run.console import say
+from trainers.snapshot import Stage, read_moments, stage_adapters, stage_model, stage_shards
 
 _OPTIMIZERS = {"adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}
 Observer = Callable[[Batch, Scores], None]
@@ -42,27 +52,32 @@ class Update(NamedTuple):
 
 
 class Policy:
-    """Starts from `model.name`, or from a `checkpoint` folder that `save` wrote."""
+    """Starts from `model.name`, or from a `checkpoint` folder that a `snapshot` filled."""
 
     def __init__(self, config: Config, accelerator: Accelerator, checkpoint: Path | None, with_reference: bool) -> None:
         self._config = config
         self._accelerator = accelerator
         self.device: torch.device = accelerator.device
+        self.ranks = Ranks(config, self.device)
+        self.score_options: dict[str, Any] = {"sequence_group": self.ranks.sequence_group}
+        layout, name = self.ranks.layout, str(config.model.name)
+        sharding = plan_sharding(config, layout, self.device)
+        for_reference = plan_sharding(config, layout, self.device, True) if config.loss.reference else sharding
         self._dtype = compute_dtype(config.model, self.device)
-        say(f"Loading {config.model.name} for {str(self._dtype).removeprefix('torch.')} on {self.device.type}")
-        self._unwrapped = load_trainable(config.model, self._dtype, checkpoint and checkpoint / "model")
+        say(f"Loading {name} for {str(self._dtype).removeprefix('torch.')} on {self.device.type}")
+        self._unwrapped = load_trainable(config.model, self._dtype, checkpoint and checkpoint / "model", sharding)
         self.tokenizer = load_tokenizer(config.model)
-        set_precision(self._unwrapped, self._dtype, accelerator)
-        trained = {name: each for name, each in self._unwrapped.named_parameters() if each.requires_grad}
-        settings = config.optimizer.model_dump(include={"lr", "weight_decay"})
-        if config.optimizer.name == "adamw":
-            settings |= config.optimizer.model_dump(include={"betas", "eps"})
-            settings["fused"] = True if self.device.type == "cuda" else None
-        optimizer = _OPTIMIZERS[config.optimizer.name](trained.values(), **settings)
-        self.model, self._optimizer = accelerator.prepare(self._unwrapped, optimizer)
-        # Sharding replaces the parameters, and keeps their order in the optimiser.
-        self._parameters = dict(zip(trained, self._optimizer.param_groups[0]["params"], strict=True))
-        self._reference = self._load_reference() if with_reference else None
+        self._parameters = {name: each for name, each in self._unwrapped.named_parameters() if each.requires_grad}
+        self._export = None if config.model.lora.rank else self._plan_export()
+        # Evaluation mode only means that DDP stays away from a sharded model.
+        self.model = accelerator.prepare_model(
+            self._unwrapped, not layout.is_sharded, evaluation_mode=layout.is_sharded
+        )
+        # Beside shards, nothing else keeps whole parameters, such as adapters, equal across the ranks.
+        self._unmanaged = [p for p in self._parameters.values() if layout.is_sharded and not isinstance(p, DTensor)]
+        take_from_first_rank(self._unmanaged)
+        self._optimizer = accelerator.prepare_optimizer(self._build_optimizer(), device_placement=False)
+        self._reference = self._load_reference(for_reference) if with_reference else None
         if checkpoint is not None:
             self._load_optimizer(checkpoint / "optimizer")
 
@@ -72,7 +87,8 @@ class Policy:
 
     def score(self, batch: Batch, **options: Any) -> Scores:
         """`replay.score` with the run's settings, unless `options` say otherwise."""
-        return replay.score(self.model, batch, **self._config.replay.model_dump(exclude={"trainer_routes"}) | options)
+        settings = self._config.replay.model_dump(exclude={"trainer_routes"}) | self.score_options
+        return replay.score(self.model, batch, **settings | options)
 
     def pads(self) -> bool:
         """Whether a micro-batch costs rows x longest. The first call runs the model, so every rank makes it."""
@@ -83,6 +99,9 @@ class Policy:
         self, updates: Sequence[Update], rule: UpdateRule, step: int, observe: Observer, may_stop: Callable[[], None]
     ) -> Metrics:
         """Take one step's updates. `observe` and `may_stop` are called for each pass until the weights change."""
+        rule = replace(
+            rule, score_options={**rule.score_options, **self.score_options}, data_group=self.ranks.data_group
+        )
         schedule = list(updates) * self._config.batch.epochs
         rate = learning_rate(self._config.optimizer, step, self._config.steps)
         metrics = Metrics.max("train/learning_rate", rate)
@@ -101,13 +120,14 @@ class Policy:
                 denominators = rule.denominators(self.model, passes(update), update.totals)
                 for micro in passes(update):
                     # DDP reduces once, on the last micro-batch. FSDP would have to keep whole gradients for that.
-                    reduces = micro is update.micro_batches[-1] or self._accelerator.is_fsdp2
+                    reduces = micro is update.micro_batches[-1] or self.ranks.layout.is_sharded
                     with nullcontext() if reduces else self._accelerator.no_sync(self.model):
                         loss, measured, scores = rule.loss(self.model, micro, denominators)
                         self.backward(loss)
-                    metrics += measured
-                    if not norms and not micro.is_filler:
-                        observe(micro.batch, scores)
+                    if self.ranks.leads and not micro.is_filler:
+                        metrics += measured
+                        if not norms:
+                            observe(micro.batch, scores)
                 norms.append(self.apply_gradient(rate))
         return metrics + _gradient_metrics(norms)
 
@@ -130,11 +150,11 @@ class Policy:
 
         The norm is of the reduced gradient, so all ranks decide alike.
         """
-        limit = self._config.optimizer.max_grad_norm or math.inf
-        clipped = self._accelerator.clip_grad_norm_(self._parameters.values(), limit)
-        norm = float(clipped.full_tensor() if isinstance(clipped, DTensor) else clipped)
+        average_gradients(self._unmanaged)
+        norm = clip_gradients(self._parameters.values(), self._config.optimizer.max_grad_norm)
         if math.isfinite(norm):
-            self._optimizer.param_groups[0]["lr"] = rate
+            for group in self._optimizer.param_groups:
+                group["lr"] = rate
             self._optimizer.step()
         self._optimizer.zero_grad()
         return norm
@@ -149,53 +169,72 @@ class Policy:
         tokens = {*(listed if isinstance(listed, list) else [listed]), self.require_tokenizer().eos_token_id}
         return sorted(tokens - {None})
 
-    def save(self, folder: Path) -> None:
-        """A collective. `folder/model` opens with `from_pretrained`; under LoRA it holds the adapters alone."""
-        for module in self.model.modules():
-            if isinstance(module, FSDPModule):
-                module.reshard()  # After a pass without gradient, it may still show its low-precision copies.
-        is_lora = self._config.model.lora.rank > 0
-        distinct: dict[int, tuple[str, Tensor]] = {}  # A tied weight is stored under its first name.
-        for name, tensor in self._unwrapped.state_dict(keep_vars=True).items():
-            if tensor.requires_grad or not is_lora:
-                distinct.setdefault(id(tensor), (name.replace("_orig_mod.", ""), tensor))
-        weights = dict(gathered(distinct.values()))
+    def snapshot(self, folder: Path) -> list[Stage]:
+        """A collective. Copy this rank's share to its host, and return the stages that write it to `folder`.
 
-        def write_model() -> None:
-            options = {"save_embedding_layers": False} if is_lora else {}
-            self._unwrapped.save_pretrained(str(folder / "model"), state_dict=weights, **options)
+        `folder/model` then opens with `from_pretrained`; under LoRA it holds the adapters alone.
+        """
+
+        settings: list[Path] = []
+
+        def write_settings() -> None:
+            if self._export is None:
+                self._unwrapped.save_pretrained(str(folder / "model"), state_dict={}, save_embedding_layers=False)
+            else:
+                self._export.write_config(folder / "model")
             if self.tokenizer is not None:
                 self.tokenizer.save_pretrained(folder / "model")
-            (folder / "optimizer").mkdir()
+            settings.extend(path for path in folder.rglob("*") if path.is_file() and path.suffix != ".safetensors")
 
-        write_on_main_rank(folder, write_model)
+        write_on_main_rank(folder, write_settings)
         moments = {
             f"{name}/{key}": value
             for name, parameter in self._parameters.items()
             for key, value in self._optimizer.state.get(parameter, {}).items()
             if value is not None
         }
-        write_tensors(moments, folder / "optimizer")
+        stages = [settings.copy, stage_shards(moments, folder / "optimizer")]
+        if self._export is None:
+            return [*stages, stage_adapters(self._unwrapped, folder / "model")]
+        return [*stages, *stage_model(self._state(), self._export, folder / "model")]
+
+    def _state(self) -> dict[str, Tensor]:
+        reshard(self._unwrapped)
+        state = self._unwrapped.state_dict(keep_vars=True)
+        return {name.replace("_orig_mod.", ""): tensor for name, tensor in state.items()}
+
+    def _plan_export(self) -> Export:
+        state, first = self._state(), dict[int, str]()  # A tied weight is stored under its first name.
+        tied = {name for name, tensor in state.items() if first.setdefault(id(tensor), name) != name}
+        # What transformers leaves of a quantised checkpoint are its scales, which training makes wrong.
+        model = self._config.model
+        is_quantised = getattr(load_config(str(model.name), model), "quantization_config", None)
+        return Export(self._unwrapped, torch.float32, tied, None if is_quantised else (str(model.name), model.revision))
+
+    def _build_optimizer(self) -> torch.optim.Optimizer:
+        """With a group for each mesh, since one fused or batched call cannot mix them."""
+        config, groups = self._config.optimizer, dict[Any, list[tuple[str, nn.Parameter]]]()
+        for name, parameter in self._parameters.items():
+            groups.setdefault(getattr(parameter, "device_mesh", None), []).append((name, parameter))
+        settings = config.model_dump(include={"lr", "weight_decay"})
+        if config.name == "adamw":
+            settings |= config.model_dump(include={"betas", "eps"})
+            settings["fused"] = True if self.device.type == "cuda" else None
+        return _OPTIMIZERS[config.name]([{"params": group} for group in groups.values()], **settings)
 
     def _load_optimizer(self, folder: Path) -> None:
-        numbers = {name: number for number, name in enumerate(self._parameters)}
-        state: dict[int, dict[str, Tensor]] = {}
-        for label, tensor in read_tensors(folder):
-            name, _, key = label.rpartition("/")
-            state.setdefault(numbers[name], {})[key] = placed_like(self._parameters[name], tensor)
-        self._optimizer.load_state_dict({**self._optimizer.state_dict(), "state": state})
+        moments, saved = read_moments(folder, self._parameters), self._optimizer.state_dict()
+        names = [name for group in saved["param_groups"] for name in group["param_names"]]
+        state = {number: moments[name] for number, name in enumerate(names) if name in moments}
+        self._optimizer.load_state_dict({**saved, "state": state})
 
-    def _load_reference(self) -> nn.Module | None:
-        """`None` where switching the adapters off gives the reference for free.
-
-        That switch also flips `requires_grad`, which FSDP reads only once, so a sharded run keeps a second model.
-        """
-        name, model, is_sharded = self._config.loss.reference, self._config.model, self._accelerator.is_fsdp2
-        if name is None and model.lora.rank and not is_sharded:
+    def _load_reference(self, sharding: Sharding | None) -> nn.Module | None:
+        """`None` where switching the adapters off gives the reference for free."""
+        name, model = self._config.loss.reference, self._config.model
+        if name is None and model.lora.rank:
             return None
-        reference = load_model(str(name or model.name), model, self._dtype).eval().requires_grad_(False)
-        set_precision(reference, self._dtype, self._accelerator)
-        return fsdp2_prepare_model(self._accelerator, reference) if is_sharded else reference.to(self.device)
+        reference = load_model(str(name or model.name), model, self._dtype, sharding)
+        return (reference if sharding else reference.to(self.device)).requires_grad_(False)
 
 
 def learning_rate(config: OptimizerConfig, step: int, steps: int) -> float:

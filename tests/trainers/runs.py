@@ -21,6 +21,8 @@ CHAT_TEMPLATE = (
 )
 # One plain step, so that the change in the weights is the gradient.
 ONE_SGD_STEP = ("steps=1", "optimizer.name=sgd", "optimizer.lr=1", "optimizer.max_grad_norm=null")
+# With a tiny epsilon, Adam blows the rounding error of a gradient near 0 up into a whole step.
+STEADY_ADAM = "optimizer.eps=1e-3"
 
 
 def ascii_tokenizer():
@@ -42,9 +44,9 @@ def write_lines(path, rows):
 class Workshop:
     """A saved model, eight rollouts of it in three groups, and prompts. The last group's rewards are equal."""
 
-    def __init__(self, folder, family="qwen3_moe"):
+    def __init__(self, folder, family="qwen3_moe", **overrides):
         self.folder = folder
-        self.model = tiny_model(family, num_hidden_layers=2)
+        self.model = tiny_model(family, num_hidden_layers=2, **overrides)
         self.model.save_pretrained(folder / "model")
         ascii_tokenizer().save_pretrained(folder / "model")
         sampled = sample_experiences(self.model, prompts=3, group_size=3)[:8]
@@ -91,8 +93,9 @@ def run(folder, *overrides):
 
 
 def weights(folder):
-    [file] = (folder / "model").glob("*.safetensors")
-    return load_file(file)
+    files = sorted((folder / "model").glob("*.safetensors"))
+    assert files
+    return {key: tensor for file in files for key, tensor in load_file(file).items()}
 
 
 def rows(folder):

@@ -11,7 +11,7 @@ import pytest
 from replay import ReplayError
 from tests.models import DATA
 from tests.trainers.runs import assert_same_weights, distance, mean_id, rows, run, untimed
-from trainers import load_config, policy, train
+from trainers import load_config, policy, snapshot, train
 from trainers.checkpoint import Progress, read_progress
 
 
@@ -44,15 +44,15 @@ def test_two_steps_and_two_more_are_four(shop, tmp_path, source, setting):
 
 def test_a_crash_in_the_middle_of_a_save_costs_only_the_steps_since_the_last(shop, tmp_path, monkeypatch):
     settings = (*shop.recorded, "steps=6", "checkpoint={every: 2, keep: 1}")
-    write, calls = policy.write_tensors, []
+    write, calls = snapshot.write_tensors, []
 
-    def crash_on_second_save(*arguments):
-        calls.append(write(*arguments))
-        if len(calls) == 2:
+    def crash_on_second_save(*arguments, **metadata):
+        calls.append(write(*arguments, **metadata))
+        if len(calls) == 3:
             raise SystemExit
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(policy, "write_tensors", crash_on_second_save)
+        patch.setattr(snapshot, "write_tensors", crash_on_second_save)
         run(tmp_path / "crashed", *settings)
     with (tmp_path / "crashed/metrics.jsonl").open("a") as file:
         file.write('{"step": 5, "rew')
@@ -96,18 +96,18 @@ def test_a_signal_never_saves_half_a_step(shop, tmp_path, monkeypatch, during, s
 
 def test_a_resume_that_cannot_work_changes_nothing(shop, tmp_path):
     run(tmp_path, *shop.online, "steps=1")
-    before = snapshot(tmp_path)
+    before = contents(tmp_path)
     with pytest.raises(ReplayError, match="no column 'typo'"):
         run(tmp_path, *shop.online, "resume=true", "data.prompt_column=typo")
-    assert snapshot(tmp_path) == before
+    assert contents(tmp_path) == before
     shutil.rmtree(tmp_path / "checkpoints")
-    before = snapshot(tmp_path)
+    before = contents(tmp_path)
     with pytest.raises(ReplayError, match="no checkpoint to resume from"):
         run(tmp_path, *shop.online, "resume=true", "steps=2")
-    assert snapshot(tmp_path) == before
+    assert contents(tmp_path) == before
 
 
-def snapshot(folder):
+def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
@@ -116,7 +116,7 @@ def test_a_run_never_overwrites_anothers_output(shop, tmp_path):
     run(tmp_path / "run", *settings)
     (tmp_path / "notes").mkdir()
     (tmp_path / "notes/config.yaml").write_text("mine")
-    before = snapshot(tmp_path)
+    before = contents(tmp_path)
     with pytest.raises(ReplayError, match="resume=true"):
         run(tmp_path / "run", *settings)
     with pytest.raises(ReplayError, match="different run: seed was 0 and is 1"):
@@ -128,7 +128,7 @@ def test_a_run_never_overwrites_anothers_output(shop, tmp_path):
     with (tmp_path / "run/.lock").open() as lock, pytest.raises(ReplayError, match="Another run is writing"):
         fcntl.flock(lock, fcntl.LOCK_EX)
         run(tmp_path / "run", *settings, "resume=true")
-    assert snapshot(tmp_path) == before
+    assert contents(tmp_path) == before
 
 
 def test_runs_without_an_output_dir_get_one_each(shop, tmp_path, monkeypatch):
@@ -143,17 +143,18 @@ def test_a_damaged_or_newer_checkpoint_is_refused(shop, tmp_path):
     os.truncate(checkpoint / "optimizer/00000.safetensors", 100)
     with pytest.raises(ReplayError, match=r"damaged.*00000\.safetensors"):
         run(tmp_path, *shop.recorded, "resume=true")
-    (checkpoint / "state.json").write_text(json.dumps({"format": 2}))
-    with pytest.raises(ReplayError, match="has format 2"):
+    (checkpoint / "state.json").write_text(json.dumps({"format": 3}))
+    with pytest.raises(ReplayError, match="has format 3"):
         run(tmp_path, *shop.recorded, "resume=true")
 
 
-def test_a_checkpoint_of_format_1_still_resumes(tmp_path, monkeypatch):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_checkpoint_of_each_format_still_resumes(tmp_path, monkeypatch, version):
     """The archive holds a model, rollouts, a run saved after step 1, and the weights that its step 2 gave."""
-    with tarfile.open(DATA / "checkpoint_v1.tar.xz") as archive:
+    with tarfile.open(DATA / f"checkpoint_v{version}.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
-    train(load_config("run/config.yaml", ["output_dir=run", "resume=true", "steps=2"]))
+    train(load_config("run/config.yaml", ["output_dir=run", "resume=true", "steps=2", "parallel.experts=1"]))
     assert_same_weights(tmp_path / "run", tmp_path / "expected", atol=1e-5)
 
 

@@ -8,7 +8,6 @@ import stat
 from contextlib import contextmanager
 
 import pytest
-import torch
 import xxhash
 
 import replay
@@ -123,14 +122,6 @@ def test_a_fingerprint_is_stable_and_ignores_caches(tmp_path):
     assert checkpoint.fingerprint(str(tmp_path), 3) == expected
 
 
-def test_tensors_are_split_over_files_and_read_back(tmp_path, monkeypatch):
-    monkeypatch.setattr(checkpoint, "_FILE_BYTES", 48)
-    tensors = {str(number): torch.randn(2, 3).T for number in range(5)}
-    checkpoint.write_tensors(tensors, tmp_path)
-    assert len(list(tmp_path.iterdir())) == 3
-    torch.testing.assert_close(dict(checkpoint.read_tensors(tmp_path)), tensors, rtol=0, atol=0)
-
-
 @contextmanager
 def disk_fills_before(owner, method, monkeypatch, size):
     """From that call on, the system refuses to make a file larger than `size`."""
@@ -152,7 +143,7 @@ def test_a_failed_save_is_the_error_shown_and_costs_no_checkpoint(shop, folder, 
     with (
         pytest.warns(ReplayWarning, match="Cannot write"),
         pytest.raises(ReplayError, match=f"^Cannot write weights to {folder}/checkpoints/partial.*too large"),
-        disk_fills_before(Policy, "save", monkeypatch, 50_000),
+        disk_fills_before(Policy, "snapshot", monkeypatch, 50_000),
     ):
         train(load_config(None, [*shop.recorded, f"output_dir={folder}", "steps=4", "resume=true"]))
     assert contents(folder / "checkpoints") == before
@@ -177,7 +168,7 @@ def fail_to_save(number, folder, settings):
     with (
         pytest.MonkeyPatch.context() as patch,
         pytest.raises(ReplayError) as raised,
-        disk_fills_before(Policy, "save", patch, 50_000),
+        disk_fills_before(Policy, "snapshot", patch, 50_000),
     ):
         run(folder, *settings)
     return str(raised.value)

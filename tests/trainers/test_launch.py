@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -56,8 +57,8 @@ def test_the_launcher_gives_two_ranks_the_gradient_of_one(shop, tmp_path):
 # Stalls once, at the given point, so that the test can kill it there.
 STALLING = """
 import pathlib, sys, time
-from trainers import cli, policy
-owner, name = {"step": (policy.Policy, "learn"), "save": (policy, "write_tensors")}[sys.argv[1]]
+from trainers import checkpoint, cli, policy
+owner, name = {"step": (policy.Policy, "learn"), "save": (checkpoint.Checkpoints, "_commit")}[sys.argv[1]]
 original, calls = getattr(owner, name), []
 def stalling(*arguments):
     calls.append(name)
@@ -99,6 +100,50 @@ def test_a_killed_run_resumes_to_the_same_weights(shop, tmp_path, during):
     assert [row["step"] for row in rows(tmp_path / "run")] == [1, 2, 3, 4]
 
 
+# Rank 1 stalls in the thread that saves step 16, with some of its files written.
+STALLING_RANK = """
+import os, pathlib, threading
+from trainers import cli, snapshot
+rank, write = os.environ["RANK"], snapshot.write_tensors
+pathlib.Path(__file__).with_name(f"{rank}.pid").write_text(str(os.getpid()))
+def stalling(tensors, file, **metadata):
+    if rank == "1" and file.match("partial-000016/shards/*"):
+        threading.Event().wait()
+    write(tensors, file, **metadata)
+snapshot.write_tensors = stalling
+cli.run()
+"""
+
+
+@pytest.mark.slow
+def test_the_quick_start_learns_on_four_ranks_is_killed_while_it_saves_and_resumes_on_two(tmp_path):
+    (script := tmp_path / "stalling.py").write_text(STALLING_RANK)
+    folder, launcher = tmp_path / "run", ("--main_process_port", "29632", "--num_processes")
+    settings = ("parallel.experts=2", "parallel.sequence=2", "checkpoint.every=8", "steps=32", f"output_dir={folder}")
+    command = [*LAUNCH, "--multi_gpu", *launcher, "4", script, *settings]
+    environment = os.environ | {"ACCELERATE_USE_CPU": "true", "PYTHONPATH": str(ROOT)}
+    with subprocess.Popen(command, cwd=ROOT, env=environment) as process:
+        wait_for(folder / "checkpoints/partial-000016", process)
+        while (folder / "metrics.jsonl").read_text().count("\n") < 21:  # The loop goes on meanwhile.
+            assert process.poll() is None
+            time.sleep(0.05)
+        for pid in [int(file.read_text()) for file in tmp_path.glob("*.pid")]:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+    assert sorted(path.name for path in (folder / "checkpoints").iterdir()) == ["partial-000016", "step-000008"]
+    before = rows(folder)
+    print([row["eval/reward"] for row in before if "eval/reward" in row])
+    assert before[20]["eval/reward"] >= before[0]["eval/reward"] + 0.1
+
+    again = ("train.py", "--config", folder / "config.yaml", "resume=true", "parallel.sequence=1")
+    shown = launch("--config_file", "configs/accelerate/eight_gpus.yaml", *launcher, "2", *again)
+    logged = rows(folder)
+    print([row["eval/reward"] for row in logged if "eval/reward" in row])
+    assert "after step 8" in shown and [row["step"] for row in logged] == list(range(33))
+    assert logged[-1]["eval/reward"] >= logged[0]["eval/reward"] + 0.2
+    assert sorted(path.name for path in (folder / "checkpoints").iterdir()) == ["step-000024", "step-000032"]
+
+
 @pytest.mark.slow
 def test_sigterm_saves_and_sets_the_exit_status(shop, tmp_path):
     command = [
@@ -134,6 +179,20 @@ def test_ctrl_c_in_a_long_step_saves_before_the_launcher_kills(shop, tmp_path):
         wait_for(tmp_path / "stalled", process)
         os.killpg(process.pid, signal.SIGINT)
     assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["step-000002"]
+
+
+@pytest.mark.real_model
+def test_granite_learns_on_two_ranks_that_divide_its_experts(tmp_path):
+    replay.save(list(replay.load(GRANITE_ROLLOUTS))[:24], tmp_path / "six-groups.parquet")
+    settings = (f"data.rollouts={tmp_path / 'six-groups.parquet'}", "rollout.groups=6", "steps=2", "parallel.experts=2")
+    two = ("--multi_gpu", "--num_processes", "2", "--main_process_port", "29633")
+    print(
+        launch(*two, "train.py", "--config", "configs/granite_recorded.yaml", *settings, f"output_dir={tmp_path}/run")
+    )
+    first, second = rows(tmp_path / "run")
+    print(first["loss/total"], second["loss/total"])
+    assert abs(first["mismatch/k1"]) < 0.01 and first["mismatch/k3"] < 2e-3 and first["routing/replayed_share"] == 1
+    assert second["loss/total"] < first["loss/total"] - 1e-3
 
 
 @pytest.mark.real_model

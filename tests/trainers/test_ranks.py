@@ -3,39 +3,18 @@
 import math
 import os
 import signal
-from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from unittest import mock
 
 import pytest
-from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin
 
 from replay import ReplayError
 from replay.distributed import rank
 from tests.distributed import run_ranks
-from tests.trainers.runs import ONE_SGD_STEP, assert_same_weights, distance, mean_id, rows, run, untimed
+from tests.trainers.runs import ONE_SGD_STEP, STEADY_ADAM, assert_same_weights, distance, mean_id, rows, run, untimed
 
 NORMALISED = "loss={weight: {name: truncate, normalize: true}, kl: {coef: 0.1}, load_balancing: 0.1}"
-# With a tiny epsilon, Adam blows the rounding error of a gradient near 0 up into a whole step.
-STEADY_ADAM = "optimizer.eps=1e-3"
-COMPARED = ["uneven", "one_sequence", "some_routes", "normalised", "online", "fsdp", "fsdp_lora", "fsdp_one_sequence"]
-
-
-@contextmanager
-def sharded():
-    """accelerate will not choose FSDP2 on a CPU. Told afterwards that it has, it runs its real FSDP2 code."""
-
-    def build(**options):
-        accelerator = Accelerator(**options)
-        accelerator.state.fsdp_plugin = FullyShardedDataParallelPlugin(
-            fsdp_version=2, auto_wrap_policy="transformer_based_wrap", cpu_ram_efficient_loading=False
-        )
-        accelerator.state.distributed_type = DistributedType.FSDP
-        assert accelerator.is_fsdp2
-        return accelerator
-
-    with mock.patch("trainers.parallel.Accelerator", build):
-        yield
+LAYOUTS = {"fsdp": "experts: 2, sequence: 2", "fsdp_lora": "experts: 2", "fsdp_handed_over": "experts: 2"}
+COMPARED = ["uneven", "one_sequence", "some_routes", "normalised", "online", "fsdp", "fsdp_lora"]
 
 
 def nan_on_rank_1(tokens):
@@ -65,9 +44,8 @@ def scenarios(shop, folder):
         "some_routes": (*shop.with_rollouts(folder / "mixed.parquet", mixed), *ONE_SGD_STEP),
         "normalised": (*shop.recorded, *two_steps, NORMALISED, "batch.micro_tokens=20"),
         "online": (*shop.online, *two_steps, "check.samples=1", "checkpoint.rollouts_every=1"),
-        "fsdp": (*shop.online, *two_steps, NORMALISED, "batch.micro_tokens=20", "model.gradient_checkpointing=true"),
+        "fsdp": (*shop.recorded, *ONE_SGD_STEP, NORMALISED, "batch.micro_tokens=20"),
         "fsdp_lora": (*shop.recorded, *two_steps, "model.lora.rank=4", "loss.kl.coef=0.1"),
-        "fsdp_one_sequence": lonely,
         "fsdp_straight": (*half, "steps=2"),
         "fsdp_resumed": (*half, "steps=1"),
         "fsdp_resumed again": (*half, "steps=2", "resume=true"),
@@ -84,11 +62,11 @@ def run_all(_, folder, plans):
     os.environ.update(LOCAL_WORLD_SIZE="2", MASTER_ADDR="127.0.0.1")
     outcomes = {}
     for name, settings in plans.items():
-        with sharded() if name.startswith("fsdp") else nullcontext():
-            try:
-                outcomes[name] = run(folder / name.split()[0], *settings)
-            except ReplayError as error:
-                outcomes[name] = str(error)
+        layout = LAYOUTS.get(name, "shard: true" if name.startswith("fsdp") else "")
+        try:
+            outcomes[name] = run(folder / name.split()[0], *settings, f"parallel={{{layout}}}")
+        except ReplayError as error:
+            outcomes[name] = str(error)
     return outcomes
 
 

@@ -147,7 +147,8 @@ class RecordedSource:
         self._experiences = on_every_rank(self._load)
         say(f"Checking and rewarding {len(self._experiences)} rollouts")
         with policy.arithmetic():
-            scoring.check(policy.model, [])  # Its first call runs the model, so all ranks make that one together.
+            # Its first call runs the model, so all ranks make that one together.
+            scoring.check(policy.model, [], **policy.score_options)
         found = sorted(chain(*gather_json(on_every_rank(lambda: self._examine(recipe)))))
         groups: dict[str, dict[int, float | None]] = {}
         for index, label, reward in found:
@@ -201,7 +202,7 @@ class RecordedSource:
         for start in range(0, len(share), _CHUNK):
             indexes = share[start : start + _CHUNK]
             chunk = [self._experiences[index] for index in indexes]
-            scoring.check(self._policy.model, chunk, **options)
+            scoring.check(self._policy.model, chunk, **options, **self._policy.score_options)
             if recipe.needs_members:
                 _require_member_logprobs(chunk)
             rewarded = chunk if rewards is None else rewards(list(map(self._episode, chunk)), step=0)[0]
