@@ -62,6 +62,7 @@ def plan_updates(
             chosen = [s for s in live if s.has_advantage] or [s for s in live if s.group == live[0].group]
         masks = [mask for group in samples if group % count == number for mask in _episode_masks(samples[group])]
         totals = replay.totals([to_device(pad_sequence(masks, batch_first=True), policy.device)] if masks else [])
+        totals = replace(totals, ranks=policy.ranks.layout.data)  # Each sample was counted where it was drawn, once.
         whole = rule.recipe.needs_whole_episodes
         updates.append(Update(_distribute(chosen, samples, config.batch.micro_tokens, policy, whole), totals))
         ran_tokens += sum(summary.loss_tokens for summary in chosen)
@@ -115,9 +116,11 @@ def _distribute(
     whole: bool = False,
 ) -> list[MicroBatch]:
     padded = policy.pads() or any(summary.has_media for summary in chosen)
-    items, members = _units(chosen, whole, padded)
-    hands = deal(items, budget, world_size(), padded)
+    (items, members), layout = _units(chosen, whole, padded), policy.ranks.layout
+    hands = deal(items, budget * layout.sequence, layout.data, padded)
     hands = [[[number for unit in dealt for number in members[unit]] for dealt in hand] for hand in hands]
+    # The ranks of a sequence group get the same hand, and each computes a part of it.
+    hands = [hand for hand in hands for _ in range(layout.sequence)]
     own = {number: samples[s.group][s.member] for number, s in enumerate(chosen) if s.group in samples}
     # A reward may have put any object in `info`, and only plain data crosses ranks.
     own = {number: s._replace(experience=with_labels(s.experience, info={})) for number, s in own.items()}
