@@ -11,6 +11,7 @@ from replay.rollouts.experience import Engine
 from replay.rollouts.formats.arrays import counts_from_offsets, unpack
 from replay.rollouts.formats.draft import Draft, RequestBody
 from replay.rollouts.formats.frameworks import read_compact
+from replay.rollouts.formats.gaps import with_gaps
 from replay.rollouts.formats.logprobs import (
     Candidates,
     Logprobs,
@@ -66,10 +67,7 @@ def read_choice(response: Mapping, choice: Mapping, request: RequestBody) -> Dra
     )
     drops_logprobs = (engine, draft.endpoint) == ("sglang", "chat stream") and finish_reason != "nan"
     if drops_logprobs and logprobs is not None and len(logprobs.values) < len(ids):
-        raise ReplayError(
-            f"There are {len(logprobs.values)} logprobs for {len(ids)} completion tokens. SGLang's chat stream sends "
-            "none for a token that adds no text, such as EOS. Use /generate, or sample without streaming."
-        )
+        logprobs = read_logprobs(with_gaps(choice, ids, bool(request.setting("no_stop_trim"))), ids)
     _add_logprobs_and_support(draft, choice, logprobs)
     if engine == "sglang":
         _add_sglang_extensions(draft, response, choice, extension)

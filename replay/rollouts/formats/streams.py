@@ -167,6 +167,9 @@ def _repeats(choice: Mapping, new: Mapping) -> bool:
 
 
 def _merge_choice(choice: dict, new: Mapping) -> None:
+    if "matched_stop" in new and "delta" in new and (entries := get(new.get("logprobs"), "content")):
+        # Only the text of SGLang's chat chunks shows where their logprobs belong.
+        choice.setdefault("pieces", []).append((get(new["delta"], "content", ""), len(entries)))
     for name, value in new.items():
         if value is None:
             # SGLang's chat has this key where vLLM's has stop_reason.
