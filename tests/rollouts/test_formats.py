@@ -123,6 +123,14 @@ def test_top_logprobs_fill_in_the_members_of_a_mask():
     assert experience.support.logprobs.nan_to_num(99).tolist() == [-1.5, 99, -0.25, 0.0]
 
 
+@pytest.mark.parametrize(("rank", "head"), [(2, [[1, 7], [9, 3]]), (5, [[1], [9]])])
+def test_a_head_is_whole_when_every_sampled_token_ranks_in_it(rank, head):
+    logprobs = p.entries(p.COMPLETION, [-2.0, -1.0])
+    logprobs["content"][0]["rank"], logprobs["content"][1]["rank"] = rank, 1
+    experience = with_candidates([{7: -2.0, 1: -1.0}, {9: -1.0, 3: -2.0}], logprobs=logprobs, sampling_mask=None)
+    assert rows_of(experience.support) == head
+
+
 def test_a_head_does_not_depend_on_the_sampled_token():
     uncut = with_candidates([{7: -5.0, 1: -1.0, 2: -2.0}, {9: 0.0, 3: -9999.0}], sampling_mask=None)
     assert (rows_of(uncut.support), uncut.support.replayed, uncut.logprob_kind) == ([[1, 2], [9]], False, None)

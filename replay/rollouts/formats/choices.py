@@ -128,7 +128,7 @@ def _add_logprobs_and_support(draft: Draft, choice: Mapping, logprobs: Logprobs 
     if choice.get("compact_logprobs") is not None:
         draft.logprobs, draft.support = read_compact(choice["compact_logprobs"], draft.completion, draft.support)
     elif logprobs is not None and logprobs.candidates and len(logprobs.candidates) == len(draft.completion):
-        draft.support = with_top_logprobs(draft.support, logprobs.candidates, draft.completion)
+        draft.support = with_top_logprobs(draft.support, logprobs.candidates, draft.completion, logprobs.uncut)
 
 
 def _add_sglang_extensions(draft: Draft, response: Mapping, choice: Mapping, extension: Mapping) -> None:

@@ -29,6 +29,8 @@ class Logprobs:
     values: list
     ids: list | None = None
     candidates: Candidates | None = None
+    uncut: bool = False
+    """The ranks show that no candidate made way for a sampled token."""
 
     def without_first(self, count: int) -> "Logprobs":
         return Logprobs(self.values[count:], self.ids and self.ids[count:], self.candidates and self.candidates[count:])
@@ -63,7 +65,8 @@ def _from_entries(entries: list | tuple) -> Logprobs:
         entry = next(entry for entry in entries if not isinstance(entry, Mapping) or "logprob" not in entry)
         raise ReplayError(f"Each entry of logprobs.content needs a logprob, but one is {brief(entry)}.") from None
     rows = ((_entry_ids(top), [entry["logprob"] for entry in top]) for top in tops)
-    return Logprobs(values, _entry_ids(entries), _candidates(tops, rows))
+    uncut = all(get(entry, "rank", np.inf) <= len(top) for entry, top in zip(entries, tops, strict=True))
+    return Logprobs(values, _entry_ids(entries), _candidates(tops, rows), uncut)
 
 
 def _from_lists(logprobs: Mapping) -> Logprobs:
@@ -172,13 +175,15 @@ def sampled_logprobs(support: Support, completion: np.ndarray, reported: Any = N
     return reported
 
 
-def with_top_logprobs(support: Support | None, candidates: Candidates, completion: np.ndarray) -> Support | None:
+def with_top_logprobs(
+    support: Support | None, candidates: Candidates, completion: np.ndarray, uncut: bool
+) -> Support | None:
     """Give the members of `support` their logprobs, NaN where unknown. Without a support, keep the top logprobs."""
     if support is None:
         # vLLM lists the sampled token first. Rows of two lengths are k candidates and k plus an unlikely sample. Rows
         # of one length may have been cut to k, in which case only k - 1 of them are sure to be the likeliest.
         lengths = {len(row) for row in candidates if row}
-        return top_logprobs(candidates, min(lengths, default=0) - (len(lengths) == 1))
+        return top_logprobs(candidates, min(lengths, default=0) - (len(lengths) == 1 and not uncut))
     check_support(support, completion)
     rows = member_rows(support.counts.numpy()).tolist()
     found = [candidates[row].get(token) for row, token in zip(rows, support.ids.tolist(), strict=True)]
