@@ -19,7 +19,8 @@ from torch.distributed.tensor import DTensor
 
 from benchmarks.models import qwen_shaped
 from benchmarks.timing import MEGABYTE, Row
-from replay.samplers.weights import save_checkpoint
+from replay.models.export import Export
+from replay.samplers.weights import served_weights, stock_model, write_checkpoint
 from trainers import load_config
 from trainers.checkpoint import Checkpoints, Progress
 from trainers.parallel import accelerated
@@ -86,7 +87,8 @@ def _phases(folder: Path, count: int) -> dict[str, list[int]]:
             policy = Policy(config, accelerator, None, with_reference=False)
         weights = sum((p.to_local() if isinstance(p, DTensor) else p).nbytes for p in policy.model.parameters())
         with _watched(peaks, "pushing"):
-            save_checkpoint(policy.model, folder / "pushed", torch.bfloat16)
+            export = Export(stock_model(policy.model), torch.bfloat16)
+            write_checkpoint(served_weights(policy.model, export), export, folder / "pushed")
         for parameter in policy.model.parameters():
             parameter.grad = torch.ones_like(parameter)
         policy.apply_gradient(1e-3)

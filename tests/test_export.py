@@ -11,7 +11,7 @@ from replay import ReplayError
 from replay.models import export
 from replay.models.export import Export
 from replay.models.loading import load_model
-from replay.samplers.weights import save_checkpoint, served_weights
+from replay.samplers.weights import served_weights, write_checkpoint
 from tests.models import tiny_model
 
 
@@ -20,7 +20,8 @@ def test_many_small_files_hold_what_the_one_stock_file_does(tmp_path, monkeypatc
     monkeypatch.setattr(export, "_MOST_BYTES", 5000)
     tiny_model(family).save_pretrained(tmp_path / "stock")
     model = load_model(str(tmp_path / "stock"), dtype=torch.float32)
-    save_checkpoint(model, tmp_path / "ours", torch.float32)
+    plan = Export(model, torch.float32)
+    write_checkpoint(served_weights(model, plan), plan, tmp_path / "ours")
 
     files = {file.name: load_file(file) for file in (tmp_path / "ours").glob("*.safetensors")}
     index = json.loads((tmp_path / "ours/model.safetensors.index.json").read_text())["weight_map"]

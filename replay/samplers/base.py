@@ -72,6 +72,8 @@ class Sampler(AbstractContextManager["Sampler"]):
     """The version of the weights last pushed. Samples carry it, as text, in `weight_versions`."""
     context_length: int | None = None
     """Most tokens in a prompt and its completion together, if there is a limit. A prompt that fills it is dropped."""
+    transport: str | None = None
+    """How weights reach the servers, if there are any: a value of `server.transport` other than auto."""
 
     @abstractmethod
     def generate(self, requests: Sequence[Request]) -> list[Experience | None]:
@@ -88,11 +90,20 @@ class Sampler(AbstractContextManager["Sampler"]):
 
     @abstractmethod
     def push(self, policy: nn.Module, version: int) -> None:
-        """Load the policy's weights, whatever wraps or shards it. Every rank calls this, with no sampling under way."""
+        """Load the policy's weights, whatever wraps or shards it. Every rank calls this.
+
+        Sampling may be under way only if the schedule is continuous.
+        """
 
     @abstractmethod
     def take_metrics(self) -> Metrics:
         """Return this rank's counts since the last call, always under the same keys."""
+
+    def push_metrics(self) -> Metrics:
+        """Describe the latest push to servers."""
+        from replay.metrics import Metrics
+
+        return Metrics()
 
     def close(self) -> None:
         """Release connections and files. Any thread may call this: it ends a `generate`, or a wait for a server."""
@@ -122,11 +133,10 @@ def build_sampler(
 
         return EmbeddedSampler(config, policy, stop_token_ids, tokenizer)
     if output_dir is None:
-        raise ReplayError(f"A {config.kind} sampler sends weights through the disk. Pass output_dir.")
-    from replay.samplers.server import SglangSampler, VllmSampler
+        raise ReplayError(f"A {config.kind} sampler may send weights through the disk. Pass output_dir.")
+    from replay.samplers.server import ServerSampler
 
-    kind = VllmSampler if config.kind == "vllm" else SglangSampler
-    return kind(config, policy, stop_token_ids, Path(output_dir))
+    return ServerSampler(config, policy, stop_token_ids, Path(output_dir))
 
 
 class Lost(NamedTuple):

@@ -4,27 +4,30 @@ import copy
 import re
 import shutil
 import sys
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from replay.distributed import on_main_rank, rank
+from replay.distributed import gather_json, on_every_rank, rank, world_size
 from replay.errors import ReplayError
 from replay.models.export import Export, empty_copy
 from replay.models.internals import children, own_parameters, own_state
 from replay.models.loading import fp32_names
-from replay.models.saving import explained_writes, write_tensors
+from replay.models.saving import writing_weights
 from replay.models.sharding import reshard
 from replay.models.wrappers import has_adapters, input_device, is_peft_model, unwrap
 from replay.samplers.config import Precision
 
+Weights = Iterator[tuple[str, Tensor]]
+
+FREE_SPACE = "Free some space, or set sampler.server.weights_dir."
 _ROUNDED_AT_ONCE = 2**24
 # int8 has one scale a row. int4 has one for 128 weights, as in most GPTQ and AWQ checkpoints.
 _GRIDS = {"int8": {"bits": 8, "group": sys.maxsize}, "int4": {"bits": 4, "group": 128}}
@@ -69,39 +72,56 @@ class Replica:
             raise ReplayError(f"The policy lacks {next(iter(targets))}. Push the model the sampler was built from.")
 
 
-def save_checkpoint(policy: nn.Module, folder: Path, dtype: torch.dtype) -> None:
-    """Save the weights on rank 0, which holds one file's at a time. Every rank calls this; a failure raises on all."""
-    export = Export(stock_model(policy), dtype)
+def write_checkpoint(weights: Weights, export: Export, folder: Path) -> int:
+    """A collective. Write a model's folder on rank 0, which holds one file's tensors at a time. Gives their bytes."""
 
-    def on_disk(write: Callable[[], None]) -> None:
-        on_main_rank(explained_writes(folder, "Free some space, or set sampler.server.weights_dir.")(write))
+    def write() -> int:
+        file_of, written = {key: file for file, keys in export.keys_in.items() for key in keys}, 0
+        held: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        shutil.rmtree(folder, ignore_errors=True)
+        with writing_weights(folder, FREE_SPACE):
+            export.write_config(folder)
+            for key, weight in weights:
+                file, written = file_of[key], written + weight.nbytes
+                held[file][key] = weight.cpu().contiguous()
+                del weight  # before the next is gathered
+                if len(held[file]) == len(export.keys_in[file]):
+                    save_file(held.pop(file), folder / file, {"format": "pt"})
+        return written
 
-    on_disk(partial(shutil.rmtree, folder, ignore_errors=True))
-    on_disk(partial(folder.mkdir, parents=True, exist_ok=True))
-    on_disk(partial(export.write_config, folder))
-    file_of = {key: file for file, keys in export.keys_in.items() for key in keys}
-    held: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    for key, weight in served_weights(policy, export):
-        file = file_of[key]
-        held[file][key] = weight.to("cpu" if rank() == 0 else "meta")
-        del weight  # before the next is gathered
-        if len(held[file]) == len(export.keys_in[file]):
-            on_disk(partial(write_tensors, held.pop(file), folder / file))
+    return consumed_on_main_rank(weights, write)
 
 
-def served_weights(policy: nn.Module, export: Export) -> Iterator[tuple[str, Tensor]]:
+def consumed_on_main_rank(stream: Iterator[Any], action: Callable[[], Any]) -> Any:
+    """`on_main_rank`, for an action that reads `stream`. The other ranks read it too, since it runs collectives."""
+
+    def keep_in_step() -> Any:
+        try:
+            result = action() if rank() == 0 else None
+        except ReplayError:
+            deque(stream if world_size() > 1 else (), maxlen=0)
+            raise
+        deque(stream, maxlen=0)
+        return result
+
+    return gather_json(on_every_rank(keep_in_step))[0]
+
+
+def served_weights(policy: nn.Module, export: Export, in_fp32: Collection[str] | None = None) -> Weights:
     """Yield what an engine loads: whole tensors on the policy's device, keyed and split as in its checkpoint.
 
-    `export` is an `Export(stock_model(policy), dtype)`, which can serve for every push. Shards are gathered one entry
-    at a time, so every rank must run the iterator to its end. A tensor may be the policy's own: do not change it.
+    `export` is an `Export(stock_model(policy), dtype)` and `in_fp32` is `fp32_names(policy)`; both can serve for every
+    push. Shards are gathered one entry at a time, so every rank must run the iterator to its end. A tensor may be the
+    policy's own: do not change it.
     """
-    in_fp32, missing = fp32_names(policy), {name for names in export.names_in.values() for name in names}
+    in_fp32 = fp32_names(policy) if in_fp32 is None else in_fp32
+    missing = {name for names in export.names_in.values() for name in names}
 
-    def narrowed() -> Iterator[tuple[str, Tensor]]:
-        merged = merged_weights(policy, export.dtype, in_fp32)
+    def narrowed() -> Weights:
+        merged = merged_weights(policy, export.dtype, in_fp32, narrowed=True)
         for name, weight in _without_ties(merged, export.skeleton.all_tied_weights_keys):
             missing.discard(name)
-            yield name, weight.to(export.dtype) if _may_narrow(name, weight, in_fp32) else weight
+            yield name, weight
             del weight
 
     yield from export.converted(narrowed())
@@ -109,7 +129,7 @@ def served_weights(policy: nn.Module, export: Export) -> Iterator[tuple[str, Ten
         raise ReplayError(f"The policy lacks {min(missing)}, which its config describes.")
 
 
-def _without_ties(weights: Iterable[tuple[str, Tensor]], ties: Mapping[str, str]) -> Iterator[tuple[str, Tensor]]:
+def _without_ties(weights: Iterable[tuple[str, Tensor]], ties: Mapping[str, str]) -> Weights:
     """Leave out the keys of `ties`, and refuse one that differs from the tensor that it names."""
     first: dict[str, tuple[str, Tensor]] = {}
     for name, weight in weights:
@@ -138,15 +158,16 @@ def stock_model(policy: nn.Module) -> Any:
 
 
 def merged_weights(
-    policy: nn.Module, dtype: torch.dtype = torch.float32, in_fp32: Collection[str] = ()
-) -> Iterator[tuple[str, Tensor]]:
+    policy: nn.Module, dtype: torch.dtype = torch.float32, in_fp32: Collection[str] = (), narrowed: bool = False
+) -> Weights:
     """Yield the stock model's state dict, one whole tensor at a time, with adapters merged into copies.
 
-    Merged matrices are rounded to values that `dtype` holds exactly, except those named by `in_fp32`. The policy is
-    left as it was. If it is sharded, every rank must run the iterator to its end.
+    Merged matrices are rounded to values that `dtype` holds exactly, except those named by `in_fp32`. With
+    `narrowed`, all other matrices come in `dtype`, and are cast before their shards are gathered. The policy is left as
+    it was. If it is sharded, every rank must run the iterator to its end.
     """
 
-    def walk(module: Any, prefix: str) -> Iterator[tuple[str, Tensor]]:
+    def walk(module: Any, prefix: str) -> Weights:
         module = unwrap(module)
         if merges := has_adapters(module):
             module = _gathered_copy(module)
@@ -154,8 +175,10 @@ def merged_weights(
             module.merge()  # by PEFT's own rule for each kind of adapter
             module = module.base_layer
         for name, tensor in own_state(module):
-            rounds = merges and isinstance(tensor, nn.Parameter) and _may_narrow(prefix + name, tensor, in_fp32)
-            yield prefix + name, _rounded_without_bias(_whole(tensor), dtype) if rounds else _whole(tensor)
+            may_narrow = _may_narrow(prefix + name, tensor, in_fp32)
+            if merges and may_narrow and isinstance(tensor, nn.Parameter):
+                tensor = _rounded_without_bias(whole(tensor), dtype)
+            yield prefix + name, whole(tensor.detach().to(dtype) if narrowed and may_narrow else tensor)
         for name, child in children(module).items():
             if child is not None:
                 yield from walk(child, f"{prefix}{name}.")
@@ -192,6 +215,7 @@ def _rounded_without_bias(values: Tensor, dtype: torch.dtype) -> Tensor:
         other = nearest.nextafter(torch.where(part > nearest, torch.inf, -torch.inf).to(dtype))
         chance_of_other = (part - nearest) / (other.float() - nearest)
         draws = torch.rand(len(part), generator=generator, device=part.device)
+        draws = torch.where(other > nearest, draws, 1 - draws)  # so that a weight that rises is never served lower
         part.copy_(torch.where(draws < chance_of_other, other, nearest))
     return values
 
@@ -204,13 +228,13 @@ def _gathered_copy(module: Any) -> Any:
     )
     for name, parameter in own_parameters(module).items():
         if parameter is not None:
-            own_parameters(clone)[name] = nn.Parameter(_whole(parameter).to(torch.float32, copy=True), False)
+            own_parameters(clone)[name] = nn.Parameter(whole(parameter).to(torch.float32, copy=True), False)
     for name, child in children(module).items():
         if child is not None:
             children(clone)[name] = _gathered_copy(child)
     return clone
 
 
-def _whole(tensor: Tensor) -> Tensor:
+def whole(tensor: Tensor) -> Tensor:
     tensor = tensor.detach()
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor

@@ -8,7 +8,6 @@ import signal
 import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 
 import pytest
 import torch
@@ -20,43 +19,17 @@ import replay
 from replay import ReplayError, Sampling
 from replay.errors import ReplayWarning
 from replay.routing import record_routes
-from replay.samplers import SamplerConfig, build_sampler, connection
+from replay.samplers import SamplerConfig, connection
+from replay.samplers.engines.vllm import Vllm
+from replay.samplers.server import attach
 from tests.models import GRANITE_ROLLOUTS, tiny_model
+from tests.rollouts.captures import sglang_captures
 from tests.samplers.reference import PROMPTS, completion, gap, perturb, plain_logits, requests
 from tests.samplers.servers import FakeSglang, FakeVllm
 
 both = pytest.mark.parametrize("fake", [FakeVllm, FakeSglang])
 ONE = requests(prompts=PROMPTS[:1], max_new_tokens=2)
 KEY = "sk-not-a-real-key"
-
-
-@pytest.fixture(scope="module")
-def model():
-    return tiny_model()
-
-
-@pytest.fixture(autouse=True)
-def no_pause_between_attempts(monkeypatch):
-    monkeypatch.setattr(connection, "FIRST_DELAY", 0.0)
-
-
-@pytest.fixture
-def connect(model, tmp_path):
-    """Gives a sampler for a fake server, and closes both after the test.
-
-    Both start as if the server's own weights had been pushed as version 0, which saves most tests a checkpoint.
-    """
-    with ExitStack() as stack:
-
-        def connect(fake, *, policy=model, server=None, **settings):
-            stack.enter_context(fake)
-            server = {"url": fake.url, "weights_dtype": "float32", "retries": 2, **(server or {})}
-            config = SamplerConfig(kind=fake.kind, server=server, **settings)
-            sampler = stack.enter_context(build_sampler(config, policy, stop_token_ids=[2], output_dir=tmp_path))
-            sampler.version, fake.version = 0, "0"
-            return sampler
-
-        yield connect
 
 
 @both
@@ -231,10 +204,10 @@ def test_a_request_times_out(model):
     with FakeVllm(model) as server:
         server.faults = ["hang"]
         config = SamplerConfig(server={"url": server.url, "timeout": 0.05, "retries": 0}).server
-        link = connection.Connection(config, "vLLM", "", {}, print)
+        client = connection.Client(config, print)
         with pytest.raises(ReplayError, match=r"no reply in 0.05 s \(sampler.server.timeout\)"):
-            link.call(server.generate_path, {})
-        link.close()
+            client.run(Vllm(client, server.url, None).call, [(server.generate_path, {})])
+        client.close()
 
 
 @both
@@ -293,7 +266,9 @@ def test_every_push_pauses_loads_labels_clears_the_cache_and_resumes_before_the_
     for version in range(2):
         sampler.push(model, version)
         sampler.generate(ONE)
-    assert [path for path, _ in server.calls] == [*PUSHES[fake].split(), server.generate_path] * 2
+    each = [*PUSHES[fake].split(), server.generate_path]
+    asks_for_the_label = "/weight_info" if fake is FakeVllm else "/model_info"
+    assert [path for path, _ in server.calls] == [*each, asks_for_the_label, *each]
 
 
 @pytest.mark.parametrize(
@@ -488,6 +463,49 @@ def test_the_api_key_is_sent_and_never_shown(fake, model, connect, monkeypatch, 
     monkeypatch.setenv("SAMPLER_API_KEY", f"{KEY}\n")
     (experience,) = connect(server).generate(ONE)
     assert KEY not in "".join([*shown, caplog.text, *capfd.readouterr(), repr(vars(experience))])
+
+
+@pytest.mark.parametrize(("fake", "flags"), [(FakeVllm, {"dev_mode": False}), (FakeSglang, {"admin_key": None})])
+def test_a_sampler_that_never_pushes_needs_no_control_of_the_server(fake, flags, model):
+    with fake(model, **flags) as server, attach(SamplerConfig(server={"url": server.url}), model, [2]) as sampler:
+        samples = sampler.generate(ONE)
+    assert gap(model, samples) < 1e-4 and samples[0].weight_versions[0].version == "default"
+
+
+def test_sglangs_two_keys_go_each_to_its_own_endpoints(model, connect, monkeypatch):
+    monkeypatch.setenv("SAMPLER_API_KEY", KEY)
+    sampler = connect(FakeSglang(model, api_key=KEY))
+    sampler.push(model, 1)
+    assert None not in sampler.generate(ONE)
+    connect(FakeSglang(model, admin_key=KEY), server={"admin_key_env": "UNSET"}).push(model, 1)
+    for admin_key in (None, "another"):
+        with pytest.raises(ReplayError, match=r"--admin-api-key, and put that key in \$SAMPLER_ADMIN_KEY"):
+            connect(FakeSglang(model, admin_key=admin_key))
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_sglang_gets_seeds_only_where_they_cost_no_speed(deterministic, model, connect):
+    server = FakeSglang(model, sampling_backend="flashinfer", enable_deterministic_inference=deterministic)
+    connect(server).generate(ONE)
+    assert ("sampling_seed" in server.calls[-1][1]["sampling_params"]) == deterministic
+
+
+def test_the_sglang_stand_in_sends_no_field_that_a_real_one_lacks(model):
+    with FakeSglang(model) as server:
+        for name in ("generate_mask_support", "generate_top_logprobs"):
+            real = sglang_captures()[name]
+            request = real["request"] | {"input_ids": [5, 6], "routed_experts_start_len": 0}
+            request["sampling_params"] |= {"stop_token_ids": [2], "max_new_tokens": 2}
+            _, imitation = server.answer("/generate", request, None)
+            assert set(imitation) <= set(real["response"])
+            assert set(imitation["meta_info"]) <= set(real["response"]["meta_info"])
+
+
+@pytest.mark.parametrize("url", ["http://127.0.0.1:1,localhost", "http://127.0.0.1:1, http://127.0.0.1:1/v1"])
+def test_several_urls_must_each_be_one_and_differ(url):
+    assert SamplerConfig(server={"url": ["http://a:1/", "http://b/v1"]}).server.urls == ["http://a:1", "http://b"]
+    with pytest.raises(ValidationError):
+        SamplerConfig(server={"url": url})
 
 
 @pytest.mark.parametrize("url", ["127.0.0.1:8000", "ftp://127.0.0.1", "http://user:secret@127.0.0.1"])

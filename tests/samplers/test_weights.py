@@ -66,6 +66,9 @@ def test_an_update_far_below_one_rounding_step_survives_on_average(dtype):
     assert (pushed - base).abs().max() <= torch.finfo(dtype).eps
     assert float(((pushed - base) * update).sum() / update.square().sum()) == pytest.approx(1, abs=0.15)
 
+    layer.lora_B["default"].weight.data *= 2  # Some weights pass the middle between two steps.
+    assert ((dict(merged_weights(policy, dtype))[name] - pushed) * update >= 0).all()
+
 
 def test_compile_and_checkpointing_wrappers_leave_no_trace_in_the_names():
     model = tiny_model()
@@ -94,7 +97,7 @@ def test_learnt_prompts_are_refused():
 
 
 def served(url, policy, folder):
-    config = SamplerConfig(kind="vllm", server={"url": url, "weights_dtype": "float32", "retries": 0})
+    config = SamplerConfig(kind="vllm", server={"url": url, "weights_dtype": "float32", "retries": 0, "verify": False})
     return build_sampler(config, policy, stop_token_ids=[], output_dir=folder)
 
 

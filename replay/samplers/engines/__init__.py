@@ -1,0 +1,1 @@
+"""What each engine's server is asked, and how its answers are read."""
