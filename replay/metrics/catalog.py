@@ -251,6 +251,10 @@ ENTRIES: tuple[Entry, ...] = (
     Entry("sampler/failed_samples", "Samples lost for good, after all retries.", "sum", _NONE),
     Entry("sampler/aborted_samples", "Attempts that the engine aborted. They are tried again.", "sum", _NONE),
     Entry("sampler/retries", "Requests that were sent again.", "sum"),
+    Entry("sampler/servers", "Servers that the latest push reached.", "min"),
+    Entry("sampler/pushed_bytes", "Bytes of weights that the latest push sent to each server.", "max"),
+    Entry("sampler/finished_groups", "Groups that wait for a later step, on the continuous schedule.", "sum"),
+    Entry("sampler/running_groups", "Groups that are being sampled as a step begins, on that schedule.", "sum"),
     Entry(
         "check/wrong_route_sequences",
         "Sequences whose routes proved unrelated to their tokens, among the most suspect of the step.",
@@ -267,6 +271,8 @@ ENTRIES: tuple[Entry, ...] = (
     Entry("train/skipped_updates", "Updates skipped because the gradient was not finite.", "max", _NONE),
     Entry("train/load_balancing_loss", "The routers' load-balancing loss before its coefficient, when that is set."),
     Entry("time/rollouts", "Seconds that the trainer waited for the push, the check and the rollouts.", "max"),
+    Entry("time/push", "Seconds that the latest push to servers took.", "max"),
+    Entry("time/stragglers", "Of time/rollouts, the wait for groups that would otherwise grow too old.", "max"),
     Entry("time/step", "Seconds for the step, without evaluation and saving.", "max"),
 )
 REGISTRY: dict[str, Entry] = {entry.key: entry for entry in ENTRIES}

@@ -358,6 +358,8 @@ class Config(Section):
             raise ValueError("rollout.agent runs its own loop. Unset rollout.tools, .environment and .lockstep")
         if not data.rollouts and self.sampler.kind == "embedded" and self.sampler.server.url:
             raise ValueError("the embedded sampler uses no sampler.server.url. Set sampler.kind, or the url to null")
+        if self.sampler.schedule == "continuous" and (data.rollouts or rollout.lockstep):
+            raise ValueError("sampler.schedule=continuous goes with neither data.rollouts nor rollout.lockstep")
         if self.batch.minibatches > rollout.groups:
             raise ValueError(f"batch.minibatches cannot exceed rollout.groups, which is {rollout.groups}")
         return self
