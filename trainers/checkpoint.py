@@ -13,10 +13,10 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -43,12 +43,20 @@ class Progress:
         step: steps taken, which is also the policy's version.
         position: prompts or recorded groups taken from the data's order.
         data: a fingerprint of the data that `position` counts in. Older checkpoints have none.
+        pending: positions before `position` that were overtaken, and are still to be trained on.
     """
 
     step: int = 0
     position: int = 0
     wandb_id: str | None = None
     data: str | None = field(default=None, compare=False)
+    pending: tuple[int, ...] = ()
+
+    def after(self, trained: Collection[int]) -> "Progress":
+        """One step on, which trained on the groups at these positions."""
+        position = max(self.position, max(trained) + 1)
+        pending = {*self.pending, *range(self.position, position)}.difference(trained)
+        return replace(self, step=self.step + 1, position=position, pending=tuple(sorted(pending)))
 
 
 class Checkpoints:
@@ -199,7 +207,8 @@ def saved_checkpoints(run_folder: Path) -> list[Path]:
 
 def read_progress(checkpoint: Path) -> Progress:
     state = _read_state(checkpoint)
-    return Progress(int(state["step"]), int(state["position"]), state["wandb_id"], state.get("data"))
+    pending = tuple(map(int, state.get("pending", ())))
+    return Progress(int(state["step"]), int(state["position"]), state["wandb_id"], state.get("data"), pending)
 
 
 def fingerprint(name: str, items: int) -> str:

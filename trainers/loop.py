@@ -16,6 +16,7 @@ from replay.rollouts import Batch
 from replay.samplers import RunAhead, derive_seed
 from replay.scoring import Scores
 from trainers import quickstart
+from trainers.buffer import Buffer
 from trainers.check import AgreementCheck, compare_replays
 from trainers.checkpoint import Checkpoints, fingerprint
 from trainers.config.preflight import build_rule, preflight
@@ -88,8 +89,9 @@ class _Run:
         else:
             self.source = OnlineSource(config, self.policy, folder, start)
             held.callback(self.source.close)
-        schedule = {"max_staleness": config.sampler.max_staleness, "steps": config.steps}
-        self.rollouts = RunAhead(self.source.collect, self._push_and_check, wait=self.stop.interruptibly, **schedule)
+            if self.source.sampler.transport:
+                say(f"Weights reach the sampler by {self.source.sampler.transport} (sampler.server.transport)")
+        self.rollouts = self._schedule()
         held.enter_context(self.rollouts)
         name = str(config.data.rollouts or config.data.prompts if config.steps else config.evaluation.prompts)
         data = distributed.on_main_rank(lambda: fingerprint(name, self.source.order.size))
@@ -103,6 +105,13 @@ class _Run:
         self.progress = replace(start, wandb_id=self.tracker.wandb_id, data=data)
         # An empty first step stops the run at once, since that is a mistake in the set-up.
         self.empty_steps, self.skipped_steps, self.has_updated = _MOST_WASTED_STEPS - 1, 0, False
+
+    def _schedule(self) -> Buffer | RunAhead[tuple[Groups, Metrics]]:
+        config, push, wait = self.config, self._push_and_check, self.stop.interruptibly
+        if config.sampler.schedule == "continuous" and isinstance(self.source, OnlineSource):
+            return Buffer(self.source.collect, push, config, wait)
+        ahead = config.sampler.max_staleness
+        return RunAhead(self.source.collect, push, wait=wait, max_staleness=ahead, steps=config.steps)
 
     def take_steps(self) -> None:
         if self.progress.step == 0 and (baseline := self._evaluate(0)):
@@ -132,6 +141,7 @@ class _Run:
         with self._saving_on_error():
             groups, metrics = self.rollouts.take(step)  # Calls `_push_and_check` if that is due, and then collects.
             metrics += self.agreement.metrics() + Metrics.max("time/rollouts", time.perf_counter() - began)
+            metrics += self.source.sampler.push_metrics() if isinstance(self.source, OnlineSource) else Metrics()
             updates, planned = plan_updates(groups, self.config, self.rule, self.policy)
             self._stop_if_starved(is_empty=not updates)
             self._keep_rollouts(groups, step)
@@ -139,8 +149,9 @@ class _Run:
         metrics += planned + self.policy.learn(updates, self.rule, step, self._observe, self.stop.check)
         metrics += self.agreement.review()
         metrics += Metrics.max("time/step", time.perf_counter() - began)
-        position = self.progress.position + self.config.rollout.groups
-        self.progress = replace(self.progress, step=step + 1, position=position)
+        in_turn = [(step, group) for group in range(self.config.rollout.groups)]
+        places = self.rollouts.taken if isinstance(self.rollouts, Buffer) else in_turn
+        self.progress = self.progress.after([self.source.order.position(*place) for place in places])
 
         with self._saving_on_error(), _followed_by(lambda: self._stop_if_stuck(self.tracker.log(step + 1, metrics))):
             metrics += self._evaluate(step + 1)

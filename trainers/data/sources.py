@@ -46,13 +46,20 @@ _UNFINISHED = ("abort", "nan", "unfinished")
 class DataOrder:
     """Endless passes over `size` items. The item is a function of the position, so only the position is saved."""
 
-    def __init__(self, size: int, config: Config, first_step: int, first_position: int) -> None:
+    def __init__(
+        self, size: int, config: Config, first_step: int, first_position: int, pending: Sequence[int] = ()
+    ) -> None:
+        """The `pending` positions, which an earlier run left behind, come first."""
         self.size = size
         self._config = config
-        self._origin = first_position - first_step * config.rollout.groups
+        self._first_step, self._first_position, self._pending = first_step, first_position, pending
+
+    def position(self, step: int, group: int) -> int:
+        number, pending = (step - self._first_step) * self._config.rollout.groups + group, self._pending
+        return pending[number] if 0 <= number < len(pending) else self._first_position + number - len(pending)
 
     def item(self, step: int, group: int) -> int:
-        epoch, offset = divmod(self._origin + step * self._config.rollout.groups + group, self.size)
+        epoch, offset = divmod(self.position(step, group), self.size)
         return int(_permutation(self.size, self._config.seed, epoch)[offset]) if self._config.data.shuffle else offset
 
 
@@ -75,7 +82,7 @@ class OnlineSource:
         self._prompts = tables[0]
         columns = set(tables[0].columns) & set(tables[-1].columns)
         self._sampling = Sampling(rollout.temperature, rollout.top_k, rollout.top_p, min_p=rollout.min_p)
-        self.order = DataOrder(len(self._prompts), config, start.step, start.position)
+        self.order = DataOrder(len(self._prompts), config, start.step, start.position, start.pending)
         self.sampler = build_sampler(
             config.sampler, policy.model, stop_token_ids=stop_tokens, output_dir=folder, tokenizer=tokenizer
         )
@@ -98,13 +105,13 @@ class OnlineSource:
             for number in own_share(count)
         ]
         drawn = self.sampler.generate(requests)
-        self.sampler.take_metrics()  # A step's counts are of its own rollouts.
+        self._forget_counts()
         return [experience for experience in drawn if experience is not None]
 
-    def collect(self, step: int) -> tuple[Groups, Metrics]:
-        """The rollouts to train on in `step`, counted from 0."""
+    def collect(self, step: int, only: Sequence[int] = ()) -> tuple[Groups, Metrics]:
+        """The rollouts to train on in `step`, counted from 0: this rank's groups, or `only` those."""
         rollout = self._config.rollout
-        prompts = {group: self._prompts[self.order.item(step, group)] for group in own_share(rollout.groups)}
+        prompts = {group: self._prompts[self.order.item(step, group)] for group in only or own_share(rollout.groups)}
         groups, metrics = self._sample(prompts, rollout.group_size, self._sampling, step, ("train", step))
         metrics += describe_groups(groups.values()) + Metrics.sum("rollout/resampled_groups", 0)
         for attempt in range(rollout.resample_rounds):
@@ -122,8 +129,13 @@ class OnlineSource:
             sampling = replace(sampling, temperature=settings.temperature)
         prompts = {row: held_out[row] for row in own_share(min(len(held_out), settings.max_prompts))}
         groups, metrics = self._sample(prompts, settings.samples, sampling, step, ("evaluate",))
-        self.sampler.take_metrics()
+        self._forget_counts()
         return groups, metrics + describe_evaluation(groups.values(), settings)
+
+    def _forget_counts(self) -> None:
+        """A step's counts are of its own rollouts, unless those are sampled all the while and cannot be told apart."""
+        if self._config.sampler.schedule == "batches":
+            self.sampler.take_metrics()
 
     def _random_prompt(self, *purpose: int | str) -> Prompt:
         return self._prompts[derive_seed(self._config.seed, *purpose) % len(self._prompts)]
@@ -172,7 +184,7 @@ class RecordedSource:
                 f"No group of {config.data.rollouts} has two different rewards, so every advantage is 0. Samples "
                 "are compared within a response; give records the same `group` to compare them across responses."
             )
-        self.order = DataOrder(len(self._groups), config, start.step, start.position)
+        self.order = DataOrder(len(self._groups), config, start.step, start.position, start.pending)
 
     def probe(self, version: int, count: int, max_new_tokens: int) -> list[Experience]:
         size = len(self._experiences)
