@@ -49,7 +49,7 @@ def plan_sharding(config: Config, layout: Layout, device: torch.device, referenc
     check_layout(layout, config, model_config, name)
     if not layout.is_sharded:
         return None
-    skeleton = _skeleton(model_config, config.model)
+    skeleton = build_skeleton(model_config, config.model)
     check_read_in_slices(skeleton, loading.stored_tensors(name, _source(name, config.model)["revision"]), name)
     if layout.experts > 1 and config.model.lora.rank and not reference:
         _require_bare_experts(skeleton, config.model)
@@ -94,7 +94,7 @@ def load_trainable(
     if config.gradient_checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     if config.lora.rank:
-        model = loading.with_adapter(model, str(saved), trainable=True) if saved else _with_new_adapters(model, config)
+        model = loading.with_adapter(model, str(saved), trainable=True) if saved else with_new_adapters(model, config)
         if config.freeze_router and any(parameter.requires_grad for parameter in _router_parameters(model)):
             raise ReplayError("model.lora puts adapters on the routers, which model.freeze_router=true forbids.")
     elif config.freeze_router:
@@ -118,12 +118,14 @@ def _source(name: str, config: ModelConfig) -> dict[str, Any]:
     return {"revision": config.revision if name == config.name else None, "trust_remote_code": config.trust_remote_code}
 
 
-def _skeleton(model_config: Any, config: ModelConfig) -> Any:
+def build_skeleton(model_config: Any, config: ModelConfig, dtype: torch.dtype = torch.float32) -> Any:
+    """The model on the meta device."""
     from transformers import AutoModelForCausalLM
 
+    options = {"dtype": dtype, "trust_remote_code": config.trust_remote_code}
     try:
         with torch.device("meta"), torch.random.fork_rng(devices=[]):
-            return AutoModelForCausalLM.from_config(model_config, trust_remote_code=config.trust_remote_code)
+            return AutoModelForCausalLM.from_config(model_config, **options)
     except ValueError as error:
         raise ReplayError(f"Cannot load the model {model_config.name_or_path}: {error}") from None
 
@@ -131,7 +133,7 @@ def _skeleton(model_config: Any, config: ModelConfig) -> Any:
 def _require_bare_experts(skeleton: Any, config: ModelConfig) -> None:
     """The adapters are tried on an empty model, because PEFT takes some names of modules to mean fused experts."""
     with torch.device("meta"):
-        adapted = _with_new_adapters(skeleton, config)
+        adapted = with_new_adapters(skeleton, config)
     if any(".experts." in name for name, each in adapted.named_parameters() if each.requires_grad):
         raise ReplayError(
             "model.lora puts adapters on the routed experts, which cannot follow them to their ranks under "
@@ -145,7 +147,7 @@ def _router_parameters(model: nn.Module) -> Iterator[nn.Parameter]:
             yield from (each for name, each in scope.named_parameters() if not _EXPERTS_IN_A_BLOCK.match(name))
 
 
-def _with_new_adapters(model: Any, config: ModelConfig) -> Any:
+def with_new_adapters(model: Any, config: ModelConfig) -> Any:
     import peft
 
     lora = config.lora

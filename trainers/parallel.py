@@ -34,7 +34,7 @@ _LAUNCHER_OPTIONS = (
 def accelerated(config: Config) -> Iterator[Accelerator]:
     """The launcher decides devices and ranks. Precision follows `model.dtype`, whatever the launcher says."""
     for variable, accepted, wish in _LAUNCHER_OPTIONS:
-        if _launcher_shards() and os.environ.get(variable, accepted).lower() != accepted:
+        if launcher_shards() and os.environ.get(variable, accepted).lower() != accepted:
             raise ReplayError(f"This trainer cannot follow the launcher, which asks for {wish}.")
     # Apple's GPU has no float64, in which tokens are drawn and supports are summed.
     has_device = torch.accelerator.is_available() and not torch.backends.mps.is_available()
@@ -131,12 +131,12 @@ def _fill(tensors: Sequence[Tensor], joined: Tensor) -> None:
         tensor.copy_(values.view_as(tensor))
 
 
-def _launcher_shards() -> bool:
+def launcher_shards() -> bool:
     return parse_flag_from_env("ACCELERATE_USE_FSDP")
 
 
 def _launched_layout(config: Config) -> Layout:
-    return layout_of(config, world_size(), _launcher_shards())
+    return layout_of(config, world_size(), launcher_shards())
 
 
 def _share_of_cores() -> int:
