@@ -190,6 +190,7 @@ class TreeAttention:
         """What `with_flash` computes, from the same tensors, for any device, dtype and head width."""
         if query.is_cpu:
             options["enable_gqa"] = True
+            key, value = key.contiguous(), value.contiguous()  # a view would keep the repeated heads for backward
         elif (repeats := query.shape[1] // key.shape[1]) > 1:  # a GPU has no fused kernel for groups under a mask
             key, value = key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
         # One split each: a slice per block would cost a full-size gradient per block.
