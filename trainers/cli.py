@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -16,6 +17,7 @@ from replay.cli.terminal import plain_warnings, printable
 from replay.errors import ReplayError
 from trainers.config.load import dump_config, load_config
 from trainers.config.reference import help_text
+from trainers.config.schema import Config
 
 _DESCRIPTION = """\
 Train a language model with reinforcement learning, replaying the sampler's routes and support.
@@ -24,8 +26,10 @@ Train a language model with reinforcement learning, replaying the sampler's rout
 accelerate launch train.py                                   the quick start: no download, server or login
 accelerate launch train.py --config FILE optimizer.lr=1e-5   a recipe, with a setting changed
 accelerate launch train.py --config RUN/config.yaml resume=true
+python train.py --config FILE --dry-run --gpus 8             the memory on each GPU, and settings that fit
 """
 _EXIT_SECONDS = 5.0
+_GPU_GIGABYTES = 80.0
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -38,8 +42,22 @@ def main(arguments: Sequence[str] | None = None) -> int:
         overrides: Annotated[list[str] | None, typer.Argument(help="key.sub=value, on top of the file's.")] = None,
         config: Annotated[str | None, typer.Option(metavar="FILE", help="A YAML file of settings.")] = None,
         print_config: Annotated[bool, typer.Option("--print-config", help="Print all settings and leave.")] = False,
+        dry_run: Annotated[bool, typer.Option("--dry-run", help="Estimate the memory on each GPU and leave.")] = False,
+        gpus: Annotated[int | None, typer.Option(metavar="N", min=1, help="How many train, for --dry-run.")] = None,
+        gpu_memory: Annotated[
+            float | None, typer.Option(metavar="GB", help=f"Of each GPU, for --dry-run. Default: {_GPU_GIGABYTES:g}.")
+        ] = None,
     ) -> None:
-        given.append((config, overrides or [], print_config))
+        if not dry_run and (gpus, gpu_memory) != (None, None):
+            raise typer.BadParameter(
+                "--gpus and --gpu-memory go with --dry-run. A run gets its GPUs from the launcher."
+            )
+        if gpu_memory is not None and not gpu_memory > 0:
+            raise typer.BadParameter("--gpu-memory takes a GPU's gigabytes, such as 80.")
+        if dry_run and print_config:
+            raise typer.BadParameter("Give --dry-run or --print-config, not both.")
+        action = partial(_dry_run, gpus=gpus, gigabytes=gpu_memory or _GPU_GIGABYTES) if dry_run else _train
+        given.append((_print_config if print_config else action, config, overrides or []))
 
     try:
         typer.main.get_command(app).main(arguments)
@@ -47,7 +65,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if not given:
             raise
     try:
-        return _train(*given[0])
+        action, file, overrides = given[0]
+        return action(load_config(file, overrides))
     except ReplayError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         return 2
@@ -74,15 +93,26 @@ def run() -> None:
     sys.exit(status)
 
 
-def _train(file: str | None, overrides: list[str], print_config: bool) -> int:
-    config = load_config(file, overrides)
-    if print_config:
-        print(dump_config(config), end="")
-        return 0
+def _print_config(config: Config) -> int:
+    print(dump_config(config), end="")
+    return 0
+
+
+def _dry_run(config: Config, gpus: int | None, gigabytes: float) -> int:
+    from trainers.sizing.dry_run import dry_run
+
+    if os.environ.get("RANK", "0") == "0":  # A launcher starts this on every rank.
+        with plain_warnings():
+            print(*map(printable, dry_run(config, gpus, gigabytes)), sep="\n")
+    return 0
+
+
+def _train(config: Config) -> int:
     from trainers.loop import train  # Takes seconds, which a typo should not have to wait for.
+    from trainers.sizing.memory import explaining_out_of_memory
 
     _quieten_libraries()
-    with plain_warnings():
+    with plain_warnings(), explaining_out_of_memory(config):
         result = train(config)
     if result.all_skipped:
         raise ReplayError("Every update was skipped, since no gradient was finite. The weights have not changed.")
