@@ -29,6 +29,7 @@ from trainers.run.console import counting, say
 from trainers.run.folder import claim_folder, keep_config, keep_samples
 from trainers.run.signals import Stopped, StopRequest
 from trainers.run.tracking import Tracker
+from trainers.sizing.throughput import Throughput
 
 _MOST_WASTED_STEPS = 3
 
@@ -102,6 +103,7 @@ class _Run:
             )
         self.agreement = AgreementCheck(config, self.policy, folder)
         self.tracker = Tracker(config, accelerator, folder, start, self.policy.tokenizer)
+        self.throughput = Throughput(config, self.policy.model)
         self.progress = replace(start, wandb_id=self.tracker.wandb_id, data=data)
         # An empty first step stops the run at once, since that is a mistake in the set-up.
         self.empty_steps, self.skipped_steps, self.has_updated = _MOST_WASTED_STEPS - 1, 0, False
@@ -120,34 +122,37 @@ class _Run:
             for step in steps:
                 self.stop.check()
                 self._step(step)
-                with self._saving_on_error():
+                with self._saving_on_error(), self.throughput.timing("saving"):
                     self.checkpoints.raise_failure()
                     if (step + 1) % self.config.checkpoint.every == 0:
                         self.checkpoints.start(self.policy.snapshot, self.progress)
 
     def _push_and_check(self, version: int) -> None:
-        if isinstance(self.source, OnlineSource):
-            sampler = self.source.sampler
-            self.stop.cancellably(partial(sampler.push, self.policy.model, version), sampler.close)
-        elif version > 0:
-            return  # The policy has rightly moved away from the recording.
-        if (check := self.config.check).samples:
-            probe = partial(self.source.probe, version, check.samples, check.max_new_tokens)
-            self.agreement.run(self.stop.interruptibly(probe), version)
+        with self.throughput.timing("pushing"):
+            if isinstance(self.source, OnlineSource):
+                sampler = self.source.sampler
+                self.stop.cancellably(partial(sampler.push, self.policy.model, version), sampler.close)
+            elif version > 0:
+                return  # The policy has rightly moved away from the recording.
+            if (check := self.config.check).samples:
+                probe = partial(self.source.probe, version, check.samples, check.max_new_tokens)
+                self.agreement.run(self.stop.interruptibly(probe), version)
 
     def _step(self, step: int) -> None:
         set_seed(derive_seed(self.config.seed, "step", step, distributed.rank()) % 2**32)
         began = time.perf_counter()
         with self._saving_on_error():
-            groups, metrics = self.rollouts.take(step)  # Calls `_push_and_check` if that is due, and then collects.
+            with self.throughput.timing("waiting"):
+                groups, metrics = self.rollouts.take(step)  # Calls `_push_and_check` if that is due, and then collects.
             metrics += self.agreement.metrics() + Metrics.max("time/rollouts", time.perf_counter() - began)
             metrics += self.source.sampler.push_metrics() if isinstance(self.source, OnlineSource) else Metrics()
             updates, planned = plan_updates(groups, self.config, self.rule, self.policy)
             self._stop_if_starved(is_empty=not updates)
             self._keep_rollouts(groups, step)
 
-        metrics += planned + self.policy.learn(updates, self.rule, step, self._observe, self.stop.check)
-        metrics += self.agreement.review()
+        with self.throughput.timing("learning"):
+            learned = self.policy.learn(updates, self.rule, step, self._observe, self.stop.check)
+        metrics += planned + learned + self.agreement.review() + self.throughput.report(updates, learned)
         metrics += Metrics.max("time/step", time.perf_counter() - began)
         in_turn = [(step, group) for group in range(self.config.rollout.groups)]
         places = self.rollouts.taken if isinstance(self.rollouts, Buffer) else in_turn

@@ -274,6 +274,17 @@ ENTRIES: tuple[Entry, ...] = (
     Entry("time/push", "Seconds that the latest push to servers took.", "max"),
     Entry("time/stragglers", "Of time/rollouts, the wait for groups that would otherwise grow too old.", "max"),
     Entry("time/step", "Seconds for the step, without evaluation and saving.", "max"),
+    Entry("time/tokens_per_gpu_second", "Tokens trained on, prompts included, for each GPU and second of learning."),
+    Entry("time/tflops_per_gpu", "The model's TFLOP/s on each GPU while learning, without padding or recomputation."),
+    Entry("time/mfu", "That as a share of the GPU's peak. Only in bf16, and on a GPU whose peak is known."),
+    Entry("time/peak_memory_gb", "Most memory allocated on any GPU so far. On a CPU, that of any process.", "max"),
+    Entry(
+        "time/busiest_expert_rank", "Tokens of the busiest rank of `parallel.experts` over the mean. 1 is even.", "max"
+    ),
+    Entry("time/learning_share", "Share of the time since the step before that went on passes and updates."),
+    Entry("time/waiting_share", "Share of that time spent sampling, or waiting for samples."),
+    Entry("time/pushing_share", "Share of that time spent pushing weights and checking them."),
+    Entry("time/saving_share", "Share of that time in which the previous step's checkpoint held up the loop."),
 )
 REGISTRY: dict[str, Entry] = {entry.key: entry for entry in ENTRIES}
 
