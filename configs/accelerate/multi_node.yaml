@@ -15,6 +15,5 @@ fsdp_config:
   fsdp_version: 2
   fsdp_auto_wrap_policy: TRANSFORMER_BASED_WRAP
   fsdp_reshard_after_forward: true
-  fsdp_cpu_ram_efficient_loading: true  # only rank 0 reads the weights
   fsdp_offload_params: false
   fsdp_activation_checkpointing: false  # set model.gradient_checkpointing instead
