@@ -37,8 +37,8 @@ wheels: $(INSTALLED)
 	$(BIN)/python -m benchmarks.wheels download $(ARGS)
 
 # The most valuable first. What has run is not run again, so the later names stand for the rest of each benchmark.
-GPU_RUNS ?= checks:test-shapes,test-score-one_flash training:recorded head:dense step:short,long \
-	training:throughput-granite-full,throughput-qwen-LoRA sampler:generate checks \
+GPU_RUNS ?= checks:test-shapes,test-score-one_flash gpus:layout-experts training:recorded head:dense step:short,long \
+	training:throughput-granite-full,throughput-qwen-LoRA sampler:generate checks gpus \
 	training head step sampler:continuous operations size_rule scaling sampler
 GPU_OPTIONS := $(if $(REHEARSE),--device cpu --rehearse,--device cuda --minutes 8.5 --row-seconds 150)
 

@@ -13,7 +13,7 @@ from benchmarks.runner import Runner, exists
 from benchmarks.timing import HEADER, REHEARSAL, describe_machine
 
 DEFAULT = ("head", "size_rule", "corrections", "step", "sampler", "operations", "scaling", "decode", "agents")
-FOR_A_GPU = ("checks", "training")
+FOR_A_GPU = ("checks", "training", "gpus")
 
 
 def main(arguments: list[str] | None = None) -> int:
