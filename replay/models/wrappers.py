@@ -79,6 +79,11 @@ def text_config(model: nn.Module) -> Any:
     return language_model(model).config.get_text_config()
 
 
+def layer_config(config: Any, number: int) -> Any:
+    """The text config as one layer reads it. Where layers differ in a setting, the whole config refuses to give it."""
+    return config.per_layer_config[number] if getattr(config, "is_heterogeneous", False) else config
+
+
 def forward_arguments(model: nn.Module, input_ids: Tensor) -> dict[str, Any]:
     """What every forward pass gets, whatever its layout."""
     arguments = {"input_ids": input_ids, "use_cache": False}

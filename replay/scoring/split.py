@@ -18,6 +18,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from replay.distributed import gather_json, gather_parts, trade_parts, world_size
 from replay.errors import ReplayError
+from replay.models.wrappers import layer_config
 from replay.rollouts import Experience
 from replay.scoring.layouts import Layout, Pack
 
@@ -37,8 +38,9 @@ def why_not_split(config: Any, ranks: int, attention: str | None = None) -> str 
     config = config.get_text_config()
     if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
         return f"it has {' and '.join(sorted(others))} layers, and only plain attention can be divided by heads"
-    if (heads := getattr(config, "num_attention_heads", 0)) % ranks:
-        return f"its {heads} attention heads cannot be divided among {ranks} ranks. Use a number that divides {heads}"
+    for number in range(getattr(config, "num_hidden_layers", None) or 1):
+        if (heads := getattr(layer_config(config, number), "num_attention_heads", 0)) % ranks:
+            return f"its {heads} attention heads cannot be divided among {ranks} ranks. Use a divisor of {heads}"
     if attention not in (None, "sdpa") and "flash" not in attention:
         return f'it runs {attention} attention. Load it with attn_implementation="sdpa" or FlashAttention'
     return None

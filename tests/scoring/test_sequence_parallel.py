@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
-from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 from transformers.distributed import DistributedConfig
 
 import replay
@@ -286,6 +286,12 @@ def test_every_rank_refuses_what_cannot_be_divided(ranks):
     for rank in ranks:
         for expected, message in rank["refusals"].items():
             assert expected in (message or "no error")
+
+
+@pytest.mark.skipif(not hasattr(PreTrainedConfig, "per_layer_config"), reason="needs a newer transformers")
+def test_every_layers_heads_must_divide():
+    config = AutoConfig.for_model("llama", num_attention_heads=8, per_layer_config={1: {"num_attention_heads": 4}})
+    assert why_not_split(config, 4) is None and "its 4 attention heads" in why_not_split(config, 8)
 
 
 def test_a_config_tells_before_loading():

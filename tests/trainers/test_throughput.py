@@ -56,6 +56,14 @@ def test_shared_prefixes_supports_and_windows_save_operations():
     assert windowed == count([plain], True) - 12 * 32 * 2  # The ninth token no longer sees the first, in two layers.
 
 
+def test_layers_may_differ_in_their_heads():
+    models = [tiny_model("gemma4_text", global_head_dim=width) for width in (16, 32)]
+    narrow, wide = (Operations(model).of([sample(range(3, 13))], True) for model in models)
+    weights = [sum(each.numel() for each in model.model.layers.parameters() if each.ndim > 1) for model in models]
+    # Only the last layer is global. Its two heads get 16 more dimensions, for each of 45 pairs of nine tokens.
+    assert wide - narrow == 6 * 9 * (weights[1] - weights[0]) + 12 * 2 * 16 * 45
+
+
 def test_a_peak_is_found_by_the_gpus_name():
     names = ["NVIDIA H100 80GB HBM3", "NVIDIA H100 PCIe", "NVIDIA H200", "NVIDIA A100-SXM4-80GB", "NVIDIA RTX A1000"]
     assert list(map(peak_tflops, names)) == [989, 756, 989, 312, None]

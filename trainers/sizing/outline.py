@@ -15,8 +15,8 @@ from replay.errors import ReplayError
 from replay.models.internals import attention_kind, tree_map_only
 from replay.models.loading import fp32_names
 from replay.models.overrides import replaced_forward
-from replay.models.wrappers import forward_arguments, language_model
-from replay.precision import compute_in, layers_of
+from replay.models.wrappers import forward_arguments, language_model, layers_of
+from replay.precision import compute_in
 from replay.rollouts.formats.arrays import ModelShape
 from trainers.config.schema import ModelConfig
 from trainers.loading import build_skeleton, with_new_adapters

@@ -4,7 +4,7 @@ import re
 import resource
 import sys
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Literal, get_args
@@ -14,8 +14,7 @@ import torch
 from torch import nn
 
 from replay.metrics import Metrics
-from replay.models.wrappers import input_device, language_model, text_config
-from replay.precision import layers_of
+from replay.models.wrappers import input_device, language_model, layer_config, layers_of, text_config
 from replay.rollouts import Experience
 from replay.rollouts.formats.arrays import ModelShape
 from replay.rollouts.support import is_replayed
@@ -105,21 +104,20 @@ class Operations:
             if each in in_layers and each.ndim > 1
         )
         self._head = sum(map(_per_token, stock.get_output_embeddings().parameters()))
-        heads, window = getattr(config, "num_attention_heads", 0), getattr(config, "sliding_window", None)
-        width = getattr(config, "head_dim", None) or config.hidden_size // max(heads, 1)
-        widths = (getattr(config, name, None) or width for name in ("qk_head_dim", "v_head_dim"))
-        self._per_pair = 6 * heads * sum(widths)
-        kinds = (
-            getattr(config, "layer_types", None)
-            or ["sliding_attention" if window else "full_attention"] * config.num_hidden_layers
-        )
-        self._reaches = [None] * kinds.count("full_attention") + [window] * kinds.count("sliding_attention")
+        self._per_pair = Counter[int | None]()  # of a query and a key, in all layers, by how far they reach
+        for number, kind in enumerate(getattr(config, "layer_types", None) or [None] * (shape.layers or 0)):
+            layer = layer_config(config, number)
+            if kind in (None, "full_attention", "sliding_attention") and getattr(layer, "num_attention_heads", 0):
+                width = getattr(layer, "head_dim", None) or layer.hidden_size // layer.num_attention_heads
+                widths = sum(getattr(layer, name, None) or width for name in ("qk_head_dim", "v_head_dim"))
+                reach = None if kind == "full_attention" else getattr(layer, "sliding_window", None) or None
+                self._per_pair[reach] += 6 * layer.num_attention_heads * widths
 
     def of(self, experiences: Sequence[Experience], supports: bool) -> float:
         seen = pack_shared([input_tokens(each).numpy() for each in experiences]).positions + 1
-        pairs = sum(self._reaches.count(reach) * int(seen.clip(0, reach).sum()) for reach in set(self._reaches))
+        attention = sum(cost * int(seen.clip(0, reach).sum()) for reach, cost in self._per_pair.items())
         rows = sum(int(each.action_mask.sum()) for each in experiences if not (supports and is_replayed(each.support)))
-        return self._per_slot * len(seen) + self._per_pair * pairs + self._head * rows
+        return self._per_slot * len(seen) + attention + self._head * rows
 
 
 def peak_tflops(device_name: str) -> float | None:
