@@ -126,6 +126,7 @@ def test_no_row_is_lost_beside_a_host_that_logs_before_or_after(private_wandb, t
 def test_rows_arrive_beside_those_that_wandb_reads_from_tensorboard(private_wandb, tmp_path):  # noqa: F811
     from torch.utils import tensorboard
 
+    wandb.tensorboard.patch(root_logdir=str(tmp_path))  # or wandb waits ten seconds for other folders
     try:
         with (
             wandb.init(dir=tmp_path, sync_tensorboard=True) as run,
