@@ -34,6 +34,11 @@ CHECKPOINT_FUNCTIONS = ("_gradient_checkpointing_func", "checkpoint_fn")
 PROCESSORS_BUILDER, CRITERIA_BUILDER = "_get_logits_processor", "_get_stopping_criteria"
 
 
+def allow_loading_jagged_tensors() -> None:
+    """This import, which takes seconds, lets `torch.load(weights_only=True)` build what a jagged tensor holds."""
+    import torch._dynamo  # noqa: F401
+
+
 def cpu_has_bf16() -> bool:
     """oneDNN also says yes on plain AVX-512, where it emulates bf16 at a quarter of fp32's speed."""
     if torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported():

@@ -81,12 +81,10 @@ def test_the_users_settings_apply_and_the_config_is_checked(dumps):
 
 
 @pytest.mark.slow
-def test_jagged_tensors_open_whether_or_not_torch_knows_their_class(dumps):
-    script = "import sys, replay; a = replay.load(sys.argv[1]); assert 'torch._dynamo' not in sys.modules; "
-    script += (
-        "import torch._dynamo; b = replay.load(sys.argv[1]); print(a[2].routed_experts.equal(b[2].routed_experts))"
-    )
-    assert subprocess.check_output([sys.executable, "-c", script, dumps / "verl"], cwd=ROOT, text=True) == "True\n"
+def test_jagged_tensors_open_in_a_fresh_process(dumps, samples):
+    script = "import sys, replay; print(replay.load(sys.argv[1])[2].routed_experts.sum().item())"
+    printed = subprocess.check_output([sys.executable, "-c", script, dumps / "verl"], cwd=ROOT, text=True)
+    assert int(printed) == samples[2].routed_experts.sum()
 
 
 def slime_file(dumps, path, **changes):

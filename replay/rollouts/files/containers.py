@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from replay.errors import ReplayError, warn_once
+from replay.models.internals import allow_loading_jagged_tensors
 from replay.rollouts.files.records import check_size
 from replay.rollouts.formats.arrays import from_bytes
 
@@ -54,7 +55,7 @@ class Inert:
 
 
 def opened(value: Any, limit: int) -> Any:
-    """The data in a stand-in for a numpy array or scalar, a jagged tensor or a TensorDict. Others pass through."""
+    """The rows of a jagged tensor, or the data in a stand-in for a numpy value or a TensorDict. Others pass through."""
     match value:
         case Tensor(is_nested=True):
             return list(value.unbind())
@@ -64,8 +65,6 @@ def opened(value: Any, limit: int) -> Any:
             return from_bytes(data, kind, "An array").reshape(shape, order="F" if fortran else "C")
         case Inert(args=(Inert(args=(str(kind), *_)), bytes(data))):
             return from_bytes(data, kind, "A number", [1]).item()
-        case Inert(args=({"values": Tensor() as values, "offsets": Tensor() as offsets, "lengths": None} as jagged,)):
-            return list(opened(values, limit).tensor_split(offsets[1:-1].tolist(), jagged["_ragged_idx"] - 1))
         case Inert(args=({"leaves": dict(leaves)}, Tensor() as storage)):
             return {name: _leaf(opened(storage, limit), *place) for name, place in leaves.items()}
         case Inert(args=(_, {"_tensordict": dict(entries)})):
@@ -93,8 +92,10 @@ def _open_torch(file: Any, limit: int) -> Any:
     with file.open("rb") if isinstance(file, Path) else file as stream:
         stream.seek(0)
         named = torch.serialization.get_unsafe_globals_in_checkpoint(stream)
+        if of_compiler := [name for name in named if name.endswith("._DimRange")]:
+            allow_loading_jagged_tensors()
         stream.seek(0)
-        with torch.serialization.safe_globals([(Inert, name) for name in named]):
+        with torch.serialization.safe_globals([(Inert, name) for name in named if name not in of_compiler]):
             return torch.load(stream, map_location="cpu", weights_only=True)
 
 
