@@ -25,6 +25,7 @@ _LOGPROB_SHIFTS = [shift for shift in SHIFTS if abs(shift) <= MAX_SHIFT]
 _FEWEST = 24
 _CERTAIN = -1e-4  # the lowest logprob that counts as probability 1
 _SMALLEST_BIAS = 1e-3
+_HEALTHY_K3 = REGISTRY["mismatch/k3"].healthy[1] or 0.0
 # How many pairs of tokens it takes before routes that ignore the tokens are suspect.
 _PAIRS_TO_DOUBT = 200
 
@@ -41,6 +42,9 @@ def examine_records(samples: Sequence[Experience], tokenizer: Any, total: int) -
     findings = list(_supports_of_one(sampler, alone & _end_to_end(as_drawn, False)))
     if remedy is not None and not findings:
         findings += _against_trainer(sampler, trainer, remedy, samples)
+    undecided = list(routes.doubts())
+    if remedy is not None and not findings and remedy.k3.value > _HEALTHY_K3:
+        undecided.append(f"k3 is {remedy.k3.value:.3g}, above the healthy {_HEALTHY_K3:g}, but too few tokens show it.")
     notes = [
         f"Missing {gap['what']} in {count(gap['experiences'], 'sequence')}. {gap['fix']}"
         for gap in summarise(samples)["missing"]
@@ -49,7 +53,7 @@ def examine_records(samples: Sequence[Experience], tokenizer: Any, total: int) -
         notes.append("The trainer's logprobs are not in the data, so the mismatch itself was not measured.")
     return Diagnosis(
         findings=(*findings, *routes.findings()),
-        undecided=tuple(routes.doubts()),
+        undecided=tuple(undecided),
         notes=tuple(notes),
         logprob_kind="processed" if alone.sum() >= _FEWEST and (sampler[alone] > _CERTAIN).all() else None,
         remedies=() if remedy is None else (remedy,),
@@ -127,10 +131,10 @@ def _against_trainer(
             "The trainer finds the drawn tokens likelier than the sampler's logprobs say, so those were taken before "
             f"the temperature or the truncation that the tokens were drawn with. {measured}",
         )
-    elif k3 > (limit := REGISTRY["mismatch/k3"].healthy[1] or 0) and _is_positive(np.abs(log_ratios)):
+    elif k3 > _HEALTHY_K3 and _is_positive(np.abs(log_ratios)):
         yield Finding(
             "large_mismatch",
-            f"The trainer's logprobs are far from the sampler's. {measured} A healthy k3 is at most {limit:g}.",
+            f"The trainer's logprobs are far from the sampler's. {measured} A healthy k3 is at most {_HEALTHY_K3:g}.",
             "Pass --model, with the weights that the engine served, to find the cause.",
             {"k3": k3},
         )

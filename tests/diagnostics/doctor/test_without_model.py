@@ -107,7 +107,8 @@ def test_the_trainers_logprobs_name_a_cause(model, capsys, tmp_path, cause, make
 
 def test_a_few_tokens_give_no_finding(model):
     samples = dumped(perturbed(model, 0.5), rollouts(model, size=(1, 1, 3)))
-    assert replay.doctor(None, samples).verdict == "needs_model"
+    diagnosis = replay.doctor(None, samples)
+    assert diagnosis.verdict == "needs_model" and "too few tokens" in diagnosis.undecided[0]
 
 
 def test_mistakes_are_named(granite, capsys):
