@@ -12,7 +12,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from replay.losses.inputs import LiveMembers, Mismatch, Tokens
+from replay.losses.inputs import LiveMembers, Mismatch, Tokens, compare
 from replay.losses.objectives import Surrogate
 from replay.losses.reductions import MAX_LOG_RATIO, as_floats, dot, greatest, least, row_dot, row_sum
 from replay.metrics import Metrics
@@ -20,6 +20,12 @@ from replay.metrics.catalog import LENGTH_STARTS, LOG_RATIO_SIZES, PROBABILITY_S
 from replay.precision import without_autocast
 
 _LOG_PROBABILITY_STARTS = tuple(math.log(start) for start in PROBABILITY_STARTS)
+
+
+def measure_mismatch(logprobs: Tensor, sampler_logprobs: Tensor, mask: Tensor) -> Metrics:
+    """The mismatch alone, beside another trainer's loss, where a recipe's metrics would describe nothing."""
+    m = compare(logprobs, sampler_logprobs, logprobs.new_zeros(len(logprobs)), mask)
+    return mismatch_metrics(m, torch.empty_like(m.live))
 
 
 def mismatch_metrics(m: Mismatch, scratch: Tensor) -> Metrics:
