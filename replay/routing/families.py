@@ -126,5 +126,7 @@ _RULES: dict[str, Callable[..., Any]] = {"PhimoeTopKRouter": _sparsemixer, HASH_
 # The gate weights `[N, E]` in the output of the routers whose experts are not called with ids and weights.
 GATES_IN_OUTPUT: dict[str, Callable[[Any], Tensor]] = {
     "JetMoeTopKGating": _unsorted_gates,
+    # Granite's routers in transformers 5.9, on which verl runs.
+    **{f"GraniteMoe{kind}TopKGating": _unsorted_gates for kind in ("", "Hybrid", "Shared")},
     "Llama4Router": lambda output: output[0],
 }
