@@ -11,8 +11,8 @@ from replay.cli import main
 from replay.diagnostics.report.layout import PANELS, SECTIONS, View
 from replay.diagnostics.report.runs import read_runs
 from tests.diagnostics.report.steps import Page
-from tests.integrations import test_trl
 from tests.integrations.offline_wandb import private_wandb, read_run  # noqa: F401
+from tests.integrations.trl import runs
 from tests.trainers.runs import Workshop
 from trainers import load_config, train
 
@@ -127,7 +127,7 @@ def run_trl(folder):
     settings = {"report_to": "wandb", "max_steps": 2, "learning_rate": 1e-3, "max_grad_norm": 1.0}
     settings |= {"eval_strategy": "steps", "eval_steps": 1}
     with wandb.init(dir=folder):
-        test_trl.build(folder, config=settings, rollout_func=test_trl.serve(test_trl.record())).train()
+        runs.build(folder, config=settings, rollout_func=runs.serve(runs.record())).train()
     return folder
 
 

@@ -1,43 +1,33 @@
-"""`ReplayGRPOTrainer`. TRL keeps the data, rewards, advantages and loop; scoring and the loss are ours."""
+"""`ReplayGRPOTrainer`. TRL keeps the data, rewards, advantages and loop, and by default its generation and loss."""
 
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from inspect import signature
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import TrainerCallback
 from trl import GRPOTrainer
 
 from replay.errors import ReplayError, warn_once
 from replay.integrations.monitor import Monitor
+from replay.integrations.trl import generation
+from replay.integrations.trl.passes import ReplayedPass, fit, sampling_mask, warn_of_other_distributions
 from replay.integrations.trl.rollouts import RolloutFunction
-from replay.losses import Recipe, ReferenceKL, preset, totals
+from replay.integrations.trl.settings import Settings
+from replay.losses import Recipe, totals
 from replay.metrics import Metrics, Reduced, describe
+from replay.models.wrappers import text_config
 from replay.precision import avoid_cudnn_attention
-from replay.rollouts import Batch, collate
+from replay.rollouts import Batch, Experience, collate
+from replay.rollouts.advice import how_to_get
+from replay.routing import UnsupportedRouter, find_routers
 from replay.step import Denominators, MicroBatch, UpdateRule
 
-_SCORE_OPTIONS = ("routes", "support", "layout", "rebuild_support")
-# TRL's own loss reads these. Each maps to its counterpart in a recipe.
-_LOSS_SETTINGS = {
-    "loss_type": "a preset, such as recipe='dapo'",
-    "epsilon": "objective=PPO(clip_low=...)",
-    "epsilon_high": "objective=PPO(clip_high=...)",
-    "delta": "objective=PPO(dual_clip=...)",
-    "importance_sampling_level": "objective=GSPO()",
-    "sapo_temperature_pos": "objective=SAPO(tau_positive=...)",
-    "sapo_temperature_neg": "objective=SAPO(tau_negative=...)",
-    "off_policy_mask_threshold": "reject=[OffPolicySequence(...)]",
-    "vllm_importance_sampling_mode": "weight=Truncate(...) or Mask(...)",
-    "vllm_importance_sampling_clip_min": "weight=Clip(low=...) or Mask(low=...)",
-    "vllm_importance_sampling_clip_max": "weight=Truncate(high=...) or Mask(high=...)",
-    "entropy_coef": "entropy_bonus=...",
-    "use_adaptive_entropy": "a fixed entropy_bonus",
-    "top_entropy_quantile": "an objective of your own",
-}
+_SWITCHES = ("routes", "support")
+_SCORE_OPTIONS = (*_SWITCHES, "layout", "rebuild_support")
 # TRL's names for what the dashboards show under ours.
 _SHARED_KEYS = {
     "reward": "reward/mean",
@@ -58,6 +48,14 @@ _TRL_NAMES = {
     "clip_ratio/high_mean": "loss/clip_positive_share",
     "clip_ratio/low_mean": "loss/clip_negative_share",
 }
+_REPLAYED_SHARES = ("routing/replayed_share", "support/replayed_share")
+
+
+class _Unspecified(str):
+    """A default that can be told from the same name given on purpose."""
+
+
+_DEFAULT_RECIPE = _Unspecified("ppo")
 
 
 class MonitorCallback(TrainerCallback):
@@ -78,37 +76,48 @@ class MonitorCallback(TrainerCallback):
 
 
 class ReplayGRPOTrainer(GRPOTrainer):
-    """Takes everything that `GRPOTrainer` takes, and one source of rollouts.
+    """`GRPOTrainer` with the sampler's routes and supports replayed. It takes the same arguments, and these.
 
     Args:
-        recipe: The loss: a `replay.losses.Recipe`, or a preset's name.
-        sampler: One from `replay.samplers`, or any object with their `version`, `push`, `generate` and
-            `take_metrics`. It samples with the `GRPOConfig`'s settings, and gets the weights whenever they changed.
+        recipe: The loss: a `replay.losses.Recipe`, a preset's name, or None for TRL's own. If left out it is TRL's,
+            except that a `sampler` or `rollout_func` gets "ppo" when neither tools nor TRL's loss settings are used.
+        sampler: In place of TRL's generation: one from `replay.samplers`, or any object with their `version`, `push`,
+            `generate` and `take_metrics`. It samples with the `GRPOConfig`'s settings, and gets each new weight.
         rollout_func: `(prompts, trainer)` to one `Experience` per prompt, or to TRL's dict of lists, which may also
             hold `routed_experts`, `support`, `sampling`, `logprob_kind` and `weight_versions`.
-        score_options: `routes`, `support`, `layout` or `rebuild_support`, for `replay.score`.
+        score_options: `routes` or `support`, to turn a replay off. With a recipe, also `layout` and `rebuild_support`.
     """
 
     def __init__(
         self,
         *args: Any,
-        recipe: Recipe | str = "ppo",
+        recipe: Recipe | str | None = _DEFAULT_RECIPE,
         sampler: Any = None,
         rollout_func: Callable[..., Any] | None = None,
         score_options: Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
-        self._rollouts = RolloutFunction(rollout_func, sampler)
-        self._score_options = dict(score_options or {})
-        if unknown := sorted(self._score_options.keys() - _SCORE_OPTIONS):
-            raise ReplayError(f"score_options takes {', '.join(_SCORE_OPTIONS)}, not {', '.join(unknown)}.")
-        if kwargs.get("tools") or kwargs.get("environment_factory"):
-            raise ReplayError(
-                "TRL's tool loop generates without recording routes. Run the turns in rollout_func and return "
-                "replay.join(turns)."
-            )
-        super().__init__(*args, rollout_func=self._rollouts, **kwargs)
-        self.recipe = _reconciled(recipe, self.args)
+        given = signature(GRPOTrainer.__init__).bind(self, *args, **kwargs).arguments
+        settings, has_tools = Settings(given.get("args")), bool(given.get("tools") or given.get("environment_factory"))
+        has_source = sampler is not None or rollout_func is not None
+        self._rollouts = RolloutFunction(rollout_func, sampler) if has_source else None
+        if recipe is _DEFAULT_RECIPE and (not has_source or has_tools or settings.shape_trls_loss):
+            recipe = None
+        settings.check(
+            has_recipe=recipe is not None,
+            has_sampler=sampler is not None,
+            has_rollout_func=rollout_func is not None,
+            has_tools=has_tools,
+        )
+        self._sampler, self._score_options = sampler, _checked_options(score_options, recipe is not None)
+
+        def engine_options() -> dict[str, Any]:
+            is_recorded = (has_tools or not has_source) and self._replays_routes()
+            return {"enable_return_routed_experts": True} if is_recorded else {}
+
+        with generation.colocated_engine_with(engine_options):
+            super().__init__(*args, rollout_func=self._rollouts, **kwargs)
+        self.recipe = None if recipe is None else settings.reconciled(recipe, self.args)
         self.monitor = Monitor(tokenizer=self._tokenizer, output_dir=self.args.output_dir)
         self._to_monitor = MonitorCallback(self.monitor)
         # First, or wandb's callback would write its next row over the monitor's.
@@ -117,17 +126,23 @@ class ReplayGRPOTrainer(GRPOTrainer):
         self._step_inputs: list[Any] = []
         self._prepared: deque[MicroBatch] = deque()
         self._denominators: Denominators | None = None
+        self._turns: list[list[Experience]] = []
+        self._experiences: list[Experience] = []
         self._old_pass_is_next = False
-        avoid_cudnn_attention()
+        self._training_pass: ReplayedPass | None = None
+        if self.recipe is not None:
+            avoid_cudnn_attention()
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         """A second run counts its steps from 0 again, on other weights."""
-        self._rollouts.must_push = True
+        if self._rollouts is not None:
+            self._rollouts.must_push = True
         return super().train(*args, **kwargs)
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         """Outside `train`, weights change with no step: by `load_best_model_at_end`, or by the user's hand."""
-        self._rollouts.must_push |= not self.is_in_train
+        if self._rollouts is not None:
+            self._rollouts.must_push |= not self.is_in_train
         return super().evaluate(*args, **kwargs)
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
@@ -137,7 +152,9 @@ class ReplayGRPOTrainer(GRPOTrainer):
         self._unlogged["train"] = self._unlogged["train"].cpu()
         return self._step_inputs, items
 
-    def _prepare_inputs(self, generation_batch: Any) -> MicroBatch:
+    def _prepare_inputs(self, generation_batch: Any) -> Any:
+        if self.recipe is None:
+            return super()._prepare_inputs(generation_batch)
         if not self.model.training:
             return self._micro_batch(super()._prepare_inputs(generation_batch))
         if not self._prepared:
@@ -159,23 +176,71 @@ class ReplayGRPOTrainer(GRPOTrainer):
         old, ref = (inputs.get(key) for key in ("old_per_token_logps", "ref_per_token_logps"))
         width = batch.mask.shape[1]
         # A user's engine may label its weights with anything, so versions are read only when they must be steps.
-        has_steps = self._rollouts.sampler is not None or self.recipe.needs_staleness
+        has_steps = self._sampler is not None or self._rule.recipe.needs_staleness
         return MicroBatch(
             batch,
             inputs["advantages"],
-            old_logprobs=None if old is None else _fit(old, width),
-            ref_logprobs=None if ref is None else _fit(ref, width),
+            old_logprobs=None if old is None else fit(old, width),
+            ref_logprobs=None if ref is None else fit(ref, width),
             staleness=batch.staleness(self.state.global_step) if has_steps else None,
         )
+
+    def _generate_single_turn(self, prompt_ids: Any, images: Any, *args: Any, **kwargs: Any) -> Any:
+        if images is not None and (self.recipe is not None or self._sampler is not None):
+            raise ReplayError(
+                "Only TRL's own generation and loss see its images. Leave out recipe and sampler, or return "
+                "experiences with multi_modal_inputs from a rollout_func."
+            )
+        if self._rollouts is not None and self._sampler is not None:
+            turn, supports = self._rollouts.next_turn(prompt_ids, self, len(self._turns)), None
+            completions = [each.tokens[each.prompt_length :].tolist() for each in turn]
+            logprobs = None
+        else:
+            with generation.recording(self, len(prompt_ids)) as recorded:
+                completions, logprobs, supports = super()._generate_single_turn(prompt_ids, images, *args, **kwargs)
+            turn = generation.checked(recorded, prompt_ids, completions)
+        self._turns.append(turn)
+        if self._rollouts is not None:  # TRL adds them to those of the first turn
+            logprobs = [each.logprobs.tolist() for each in turn]
+        return completions, logprobs, supports
+
+    def _generate(self, prompts: list[Any]) -> tuple[Any, ...]:
+        self._turns = []
+        prompt_ids, completion_ids, tool_mask, texts, logprobs, supports, extra, *images = super()._generate(prompts)
+        turns = self._turns if self._rollouts is None else [self._rollouts.experiences, *self._turns]
+        self._experiences = experiences = generation.episodes(turns, prompt_ids, completion_ids)
+        if self._rollouts is not None:
+            # TRL's tool loop starts from a mask of ones.
+            tool_mask = [first + row[len(first) :] for first, row in zip(self._rollouts.masks, tool_mask, strict=True)]
+            extra = extra | {"experiences": experiences}
+        has_engine = self.use_vllm or self._rollouts is not None  # `generate` has said why it recorded none
+        if has_engine and self._replays_routes() and all(each.routed_experts is None for each in experiences):
+            cure = how_to_get("routes", "vllm" if self.use_vllm else experiences[0].engine)
+            warn_once(f"The model has experts, but its rollouts have no routes, so none are replayed. {cure}")
+        if self.recipe is None:
+            warn_of_other_distributions(experiences, self.temperature)
+        elif all(each.unusable_logprobs == each.completion_length for each in experiences):
+            raise ReplayError("A recipe needs the sampler's logprobs, and this generation gave none. Pass recipe=None.")
+        if self.recipe is not None or not self._score_options.get("support", True):
+            supports = None
+        elif supports is None:
+            supports = sampling_mask(experiences, text_config(self.model).vocab_size)
+            if supports is not None and self.beta:
+                warn_once(
+                    "TRL's KL penalty now compares the two models within each replayed support, and misses probability "
+                    "that leaves it. A recipe's penalty covers the vocabulary, and so does TRL's with "
+                    "score_options={'support': False}."
+                )
+        return prompt_ids, completion_ids, tool_mask, texts, logprobs, supports, extra, *images
 
     def _generate_and_score_completions(self, inputs: Any) -> dict[str, Any]:
         reuse = self.args.steps_per_generation * self.num_iterations
         self._old_pass_is_next = self.args.gradient_accumulation_steps % reuse != 0
         output = super()._generate_and_score_completions(inputs)
-        if self._rollouts.sampler is not None:
-            self._unlogged[self._mode()] += self._rollouts.sampler.take_metrics()
+        if self._sampler is not None:
+            self._unlogged[self._mode()] += self._sampler.take_metrics()
         # mask_truncated_completions empties whole rows. A list survives TRL's shuffling and splitting.
-        rows = zip(self._rollouts.experiences, output["completion_mask"].any(1).tolist(), strict=True)
+        rows = zip(self._experiences, output["completion_mask"].any(1).tolist(), strict=True)
         output["experiences"] = [
             each if kept else replace(each, action_mask=torch.zeros_like(each.action_mask)) for each, kept in rows
         ]
@@ -184,28 +249,54 @@ class ReplayGRPOTrainer(GRPOTrainer):
     def _calculate_rewards(self, *args: Any, **kwargs: Any) -> Tensor:
         """TRL leaves a NaN reward out of its group's baseline."""
         rewards = super()._calculate_rewards(*args, **kwargs)
+        if self._rollouts is None:
+            return rewards
         lost = self.accelerator.gather(torch.tensor(self._rollouts.lost, dtype=torch.int32, device=rewards.device))
         return rewards.masked_fill(lost[:, None] > 0, torch.nan)
 
     def _get_per_token_logps_and_entropies(
-        self, model: nn.Module, input_ids: Tensor, attention_mask: Tensor, width: int, batch_size: int, **_: Any
-    ) -> tuple[Tensor | None, None, None]:
-        """TRL calls this right after generating: for the old policy if a batch outlasts a step, then the reference."""
+        self, model: nn.Module, input_ids: Tensor, attention_mask: Tensor, width: int, **options: Any
+    ) -> Any:
+        """After generating, TRL calls this for the old policy if a batch outlasts a step, then for the reference."""
         is_old, self._old_pass_is_next = self._old_pass_is_next, False
+        if self.recipe is not None:
+            return self._scored_by_rule(model, is_old, width, options["batch_size"]), None, None
+        stock = super()._get_per_token_logps_and_entropies
+        replayed = self._replayed_pass(self._experiences) if is_old else self._training_pass
+        if replayed is None:  # the reference keeps its own routes
+            return stock(model, input_ids, attention_mask, width, **options)
+        return replayed(stock, model, input_ids, attention_mask, width, **options)
+
+    def _scored_by_rule(self, model: nn.Module, is_old: bool, width: int, batch_size: int) -> Tensor | None:
         if is_old and not self._rule.needs_old_logprobs:
-            return None, None, None
+            return None
 
         def logprobs_of(part: Batch) -> Any:
             if is_old:
                 return self._rule.old_policy(model, part, weights_will_move=True)[1]
             return self._rule.reference_logprobs(model, part)
 
-        batch = collate(self._rollouts.experiences)
-        parts = [batch[start : start + batch_size].to(input_ids.device) for start in range(0, len(batch), batch_size)]
+        batch, device = collate(self._experiences), self.accelerator.device
+        parts = [batch[start : start + batch_size].to(device) for start in range(0, len(batch), batch_size)]
         with self.accelerator.autocast():
-            return torch.cat([_fit(logprobs_of(part), width) for part in parts]), None, None
+            return torch.cat([fit(logprobs_of(part), width) for part in parts])
 
-    def _compute_loss(self, model: nn.Module, micro: MicroBatch) -> Tensor:
+    def _compute_loss(self, model: nn.Module, inputs: Any) -> Tensor:
+        return self._trls_loss(model, inputs) if self.recipe is None else self._recipes_loss(model, inputs)
+
+    def _trls_loss(self, model: nn.Module, inputs: dict[str, Any]) -> Tensor:
+        self._training_pass = replayed = self._replayed_pass(inputs["experiences"])
+        try:
+            loss = super()._compute_loss(model, inputs)
+        finally:
+            self._training_pass = None
+        batch, metrics = replayed.measure(inputs)
+        self._unlogged[self._mode()] += metrics
+        if self._is_logged_step():
+            self.monitor.observe(batch, replayed.scores(batch))
+        return loss
+
+    def _recipes_loss(self, model: nn.Module, micro: MicroBatch) -> Tensor:
         with self.accelerator.autocast():
             loss, metrics, scores = self._rule.loss(model, micro, self._denominators if self.model.training else None)
         self._unlogged[self._mode()] += metrics
@@ -218,15 +309,27 @@ class ReplayGRPOTrainer(GRPOTrainer):
         mode = self._mode()
         reduced, self._unlogged[mode] = self._unlogged[mode].reduce(), Metrics()
         prefix = "eval_" if mode == "eval" else ""
-        shown = {key: key for key in reduced if _has_healthy_range(key)}
-        shown |= {theirs: ours for theirs, ours in _TRL_NAMES.items() if theirs != "kl" or self.args.beta}
+        shown = {key: key for key in reduced if _has_healthy_range(key) or key in _REPLAYED_SHARES}
+        if self.recipe is not None:
+            shown |= {theirs: ours for theirs, ours in _TRL_NAMES.items() if theirs != "kl" or self.args.beta}
         logs.update({prefix + name: reduced[key] for name, key in shown.items() if key in reduced})
         self._to_monitor.reduced = reduced if mode == "train" else Reduced()
         super().log(logs, start_time)
 
     @property
     def _rule(self) -> UpdateRule:
+        assert self.recipe is not None
         return UpdateRule(self.recipe, self._score_options, self.router_aux_loss_coef if self.aux_loss_enabled else 0.0)
+
+    def _replayed_pass(self, experiences: list[Experience]) -> ReplayedPass:
+        return ReplayedPass(experiences, self._score_options.get("routes", True))
+
+    def _replays_routes(self) -> bool:
+        try:
+            return self._score_options.get("routes", True) and bool(find_routers(self.model))
+        except UnsupportedRouter as refusal:
+            warn_once(f"Training goes on without replaying routes. {refusal}")
+            return False
 
     def _mode(self) -> str:
         return "train" if self.model.training else "eval"
@@ -237,33 +340,11 @@ class ReplayGRPOTrainer(GRPOTrainer):
         return by_steps and (self.state.global_step + 1) % self.state.logging_steps == 0
 
 
-def _reconciled(recipe: Recipe | str, args: Any) -> Recipe:
-    """The recipe that agrees with a `GRPOConfig`, so that neither is silently ignored."""
-    for name, counterpart in _LOSS_SETTINGS.items():
-        if hasattr(args, name) and getattr(args, name) != args.__dataclass_fields__[name].default:
-            raise ReplayError(
-                f"GRPOConfig.{name} sets up TRL's own loss, which the recipe replaces. Remove it and use {counterpart}."
-            )
-    if not isinstance(recipe, Recipe):
-        recipe = preset(recipe, max_length=args.max_completion_length or Recipe.max_length)
-    if recipe.advantages != "grpo" and args.scale_rewards != "none":
-        warn_once(
-            f"The recipe goes with {recipe.advantages} advantages, but TRL computes them and divides by the rewards' "
-            "standard deviation. Set scale_rewards='none' in GRPOConfig to stop that."
-        )
-    if recipe.kl is None and args.beta:
-        return replace(recipe, kl=ReferenceKL(args.beta, "unbiased" if args.use_bias_correction_kl else "k3"))
-    if recipe.kl is not None and recipe.kl.coef != args.beta:
-        raise ReplayError(
-            f"The recipe's KL coefficient is {recipe.kl.coef} but GRPOConfig.beta is {args.beta}. Make them equal: "
-            "beta is what makes TRL keep a reference model."
-        )
-    return recipe
-
-
-def _fit(logprobs: Tensor, width: int) -> Tensor:
-    """Pad or crop. TRL's widths and ours differ only in masked columns."""
-    return F.pad(logprobs, (0, width - logprobs.shape[1]))
+def _checked_options(options: Mapping[str, Any] | None, has_recipe: bool) -> dict[str, Any]:
+    allowed, when = (_SCORE_OPTIONS, "") if has_recipe else (_SWITCHES, "Without a recipe, ")
+    if unknown := sorted((options or {}).keys() - allowed):
+        raise ReplayError(f"{when}score_options takes {', '.join(allowed)}, not {', '.join(unknown)}.")
+    return dict(options or {})
 
 
 def _has_healthy_range(key: str) -> bool:

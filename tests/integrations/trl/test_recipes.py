@@ -1,6 +1,5 @@
 """The real GRPOTrainer on a tiny MoE, against one plain call of `score` and `policy_loss`."""
 
-import json
 import math
 import os
 import runpy
@@ -10,27 +9,19 @@ from pathlib import Path
 import pytest
 import torch
 import wandb
-from datasets import Dataset
 from peft import LoraConfig
 from transformers import TrainerCallback
-from trl import GRPOConfig
 
 import replay
 from replay import ReplayError, losses
-from replay.integrations.trl import ReplayGRPOTrainer
 from replay.samplers import SamplerConfig, build_sampler
 from tests.distributed import run_ranks
 from tests.integrations.offline_wandb import private_wandb, read_run  # noqa: F401 (a fixture)
-from tests.models import tiny_model
-from tests.rollout_factory import TRUNCATED, dense_logprobs, sample_experiences
-from trainers.quickstart.task import END, PAD, build_tokenizer
+from tests.integrations.trl.runs import PROMPTS, assert_same_weights, build, logged, policy, record, serve
+from tests.rollout_factory import TRUNCATED
+from trainers.quickstart.task import END, build_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:You are using 'rollout_func'")
-PROMPTS, GROUP = 4, 2
-
-
-def policy(**overrides):
-    return tiny_model(eos_token_id=END, pad_token_id=PAD, **overrides)
 
 
 @pytest.fixture(scope="module")
@@ -38,78 +29,23 @@ def recorded():
     return record()
 
 
-def record():
-    """Routes that the policy would not choose, with logprobs near what it gives under them."""
-    model, generator = policy(), torch.Generator().manual_seed(0)
-    experiences = []
-    for each in sample_experiences(model, prompts=PROMPTS, group_size=GROUP):
-        each = replace(each, routed_experts=(each.routed_experts + 1) % model.config.num_experts)
-        logprobs = dense_logprobs(model, replay.collate([each]))[0].detach().float()
-        experiences.append(
-            replace(each, logprobs=logprobs * (1 + 0.2 * torch.rand(len(logprobs), generator=generator)))
-        )
-    return experiences
-
-
-def serve(experiences):
-    """Prompt "2" gets the third group. The reward follows the position in the group."""
-    return lambda prompts, trainer: [experiences[int(prompt) * GROUP + i % GROUP] for i, prompt in enumerate(prompts)]
-
-
-def alternating(completions, **_):
-    return [float(index % GROUP) for index in range(len(completions))]
-
-
-def build(folder, model=None, *, config=(), reward=alternating, **options):
-    settings = {
-        "max_steps": 1,
-        "per_device_train_batch_size": 2,
-        "gradient_accumulation_steps": 4,
-        "num_generations": GROUP,
-        "max_completion_length": 9,
-        "scale_rewards": "none",
-        "router_aux_loss_coef": 0.0,
-        # One unclipped SGD step at rate 1 shows the gradient itself. Adam would hide an error of scale.
-        "optim": "sgd",
-        "learning_rate": 1.0,
-        "lr_scheduler_type": "constant",
-        "max_grad_norm": 0.0,
-        "logging_steps": 1,
-        "save_strategy": "no",
-        "report_to": "none",
-        "disable_tqdm": True,
-        "use_cpu": True,
-        "bf16": False,
-    }
-    prompts = Dataset.from_dict({"prompt": [str(index) for index in range(PROMPTS)]})
-    arguments = GRPOConfig(str(folder), **settings | dict(config))
-    return ReplayGRPOTrainer(model or policy(), reward, arguments, prompts, prompts, build_tokenizer(), **options)
-
-
 def plain_steps(experiences, recipe="ppo", *, steps=1, advantages=(-0.5, 0.5) * PROMPTS, balance=0.0, rate=1.0):
     model, batch = policy(), replay.collate(experiences)
     recipe = losses.preset(recipe) if isinstance(recipe, str) else recipe
     with torch.no_grad():
-        old, ref = (replay.score(model, batch, routes=routes).logprobs for routes in (True, False))
+        old = replay.score(model, batch).logprobs
+        ref = replay.score(model, batch, routes=False, support=False).logprobs
     optimizer = torch.optim.SGD(model.parameters(), lr=rate)
     for _ in range(steps):
-        scores = replay.score(model, batch, load_balancing=True, entropy_grad=True)
-        extra = {"old_logprobs": old if recipe.needs_old_logprobs else None, "ref_logprobs": ref if recipe.kl else None}
+        scores = replay.score(model, batch, load_balancing=True, entropy_grad=True, full_logprobs=bool(recipe.kl))
+        extra = {"old_logprobs": old if recipe.needs_old_logprobs else None}
+        extra |= {"ref_logprobs": ref, "full_logprobs": scores.full_logprobs} if recipe.kl else {}
         tensors = scores.logprobs, batch.sampler_logprobs, torch.tensor(advantages), batch.mask
         out = replay.policy_loss(*tensors, recipe=recipe, members=scores.members, entropy=scores.entropy, **extra)
         optimizer.zero_grad()
         (out.loss + balance * scores.load_balancing_loss.mean()).backward()
         optimizer.step()
     return model.state_dict(), (scores.metrics + out.metrics).reduce()
-
-
-def assert_same_weights(actual, expected):
-    assert max((expected[name] - value).abs().max() for name, value in policy().state_dict().items()) > 1e-3
-    torch.testing.assert_close(dict(actual), dict(expected), rtol=1e-4, atol=2e-6)
-
-
-def logged(folder):
-    return [json.loads(line) for line in (Path(folder) / "metrics.jsonl").read_text().splitlines()]
 
 
 @pytest.mark.parametrize(
@@ -147,11 +83,12 @@ def test_the_old_pass_replays_routes_and_the_reference_pass_does_not(tmp_path, r
     config = {"num_iterations": 2, "max_steps": 2, "beta": 0.1, "learning_rate": 0.1}
     trainer = build(tmp_path, str(tmp_path / "model"), config=config, rollout_func=serve(recorded), recipe="tis")
     trainer.train()
-    weights, _ = plain_steps(recorded, losses.preset("tis", kl=losses.ReferenceKL(0.1, "unbiased")), steps=2, rate=0.1)
+    kl = losses.ReferenceKL(0.1, "unbiased", over="vocabulary")
+    weights, _ = plain_steps(recorded, losses.preset("tis", kl=kl), steps=2, rate=0.1)
     assert_same_weights(trainer.model.state_dict(), weights)
     first, second = logged(tmp_path)[:2]
     assert abs(first["loss/anchor_k1"]) < 1e-6 < abs(second["loss/anchor_k1"])
-    assert trainer.state.log_history[0]["kl"] == first["loss/reference_kl"] > 1e-4
+    assert trainer.state.log_history[0]["kl"] == first["loss/reference_kl_vocabulary"] > 1e-4
 
 
 def test_trls_dict_of_lists_carries_routes_supports_and_extra_fields(tmp_path, recorded):
@@ -286,13 +223,13 @@ def nothing(prompts, trainer):
     ("options", "message"),
     [
         ({}, "Got 0 rollouts for 8 prompts"),
-        ({"rollout_func": None}, "either sampler or rollout_func"),
+        ({"sampler": object()}, "either sampler or rollout_func"),
         ({"rollout_func": lambda prompts, _: [[]] * 8}, "flat list"),
         ({"rollout_func": lambda prompts, _: {"prompt_ids": [[1]] * 8}}, "'completion_ids' as a list"),
-        ({"config": {"epsilon_high": 0.28}}, r"epsilon_high.*PPO\(clip_high"),
+        ({"config": {"epsilon_high": 0.28}, "recipe": "ppo"}, r"epsilon_high.*PPO\(clip_high"),
         ({"recipe": losses.preset(kl={"coef": 0.1})}, "beta is 0.0"),
         ({"score_options": {"route": False}}, "not route"),
-        ({"tools": [print]}, "replay.join"),
+        ({"score_options": {"layout": "packed"}, "recipe": None}, "Without a recipe"),
     ],
 )
 def test_what_cannot_work_is_refused(tmp_path, options, message):
@@ -309,7 +246,7 @@ def test_dr_grpo_takes_its_length_from_trl_and_warns_about_scaled_rewards(tmp_pa
 def test_the_example_runs(tmp_path):
     policy().save_pretrained(tmp_path / "model")
     build_tokenizer().save_pretrained(tmp_path / "model")
-    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "trl_grpo.py"))
+    example = runpy.run_path(str(Path(__file__).parents[3] / "examples" / "trl_grpo.py"))
     example["main"](str(tmp_path / "model"), str(tmp_path), steps=1)
     step = logged(tmp_path)[0]
     assert step["routing/replayed_share"] == 1
