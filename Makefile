@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install train test test-slow test-real lint bench wheels gpu lock
+.PHONY: install train test test-slow test-real test-verl lint bench wheels gpu lock
 
 install: $(INSTALLED)
 
@@ -23,6 +23,17 @@ test-slow: $(INSTALLED)
 
 test-real: $(INSTALLED)
 	$(BIN)/pytest -m real_model --capture no $(ARGS)
+
+# verl needs an older transformers than the rest of the project.
+VERL := build/verl
+$(VERL)/.installed: tests/integrations/verl/requirements.txt
+	test -x $(VERL)/bin/python || $(PYTHON) -m venv $(VERL)
+	$(VERL)/bin/python -m pip install --quiet --requirement $<
+	$(VERL)/bin/python -m pip install --quiet --no-deps .
+	touch $@
+
+test-verl: $(VERL)/.installed
+	$(VERL)/bin/pytest tests/integrations/verl $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
