@@ -174,7 +174,6 @@ class Policy:
 
         `folder/model` then opens with `from_pretrained`; under LoRA it holds the adapters alone.
         """
-
         settings: list[Path] = []
 
         def write_settings() -> None:
@@ -209,7 +208,14 @@ class Policy:
         # What transformers leaves of a quantised checkpoint are its scales, which training makes wrong.
         model = self._config.model
         is_quantised = getattr(load_config(str(model.name), model), "quantization_config", None)
-        return Export(self._unwrapped, torch.float32, tied, None if is_quantised else (str(model.name), model.revision))
+        source = None if is_quantised else (str(model.name), model.revision)
+        export = Export(self._unwrapped, torch.float32, tied, source)
+        if stray := state.keys() ^ export.skeleton.state_dict().keys():
+            raise ReplayError(
+                f"{model.name} could not be saved after training, since it and the model that its config describes "
+                f"differ in {min(stray)}. If it is quantised, train a checkpoint in bf16 or set model.lora.rank."
+            )
+        return export
 
     def _build_optimizer(self) -> torch.optim.Optimizer:
         """With a group for each mesh, since one fused or batched call cannot mix them."""

@@ -12,6 +12,7 @@ from replay import ReplayError
 from replay.models import export
 from tests.trainers.runs import assert_same_weights, rows, run, weights
 from trainers import snapshot
+from trainers.loading import load_trainable
 from trainers.policy import Policy
 
 
@@ -69,6 +70,17 @@ def test_the_model_keeps_the_tensors_that_transformers_does_not_load(shop, tmp_p
     torch.testing.assert_close(stored, weights(tmp_path / "plain"), rtol=0, atol=0)
     _, report = AutoModelForCausalLM.from_pretrained(tmp_path / "run/model", output_loading_info=True)
     assert not report["missing_keys"]
+
+
+def test_a_model_with_tensors_that_a_save_would_drop_is_refused_before_training(shop, tmp_path, monkeypatch):
+    def load_with_a_scale(*arguments):
+        model = load_trainable(*arguments)
+        model.lm_head.register_buffer("weight_scale_inv", torch.ones(1))
+        return model
+
+    monkeypatch.setattr("trainers.policy.load_trainable", load_with_a_scale)
+    with pytest.raises(ReplayError, match=r"could not be saved.*lm_head\.weight_scale_inv"):
+        run(tmp_path, *shop.recorded)
 
 
 def test_a_tensor_with_a_shard_missing_is_not_read(tmp_path):
