@@ -56,7 +56,7 @@ GPU_OPTIONS := $(if $(REHEARSE),--device cpu --rehearse,--device cuda --minutes 
 # Runs in the machine's own Python, with no network. REHEARSE=1 runs it all on the CPU at toy sizes.
 gpu:
 	$(PYTHON) -m benchmarks.wheels install
-	PYTHONPATH=$(CURDIR)/build/gpu-packages$${PYTHONPATH:+:$$PYTHONPATH} HF_HUB_OFFLINE=1 \
+	PYTHONPATH=$(CURDIR)/build/gpu/site-packages$${PYTHONPATH:+:$$PYTHONPATH} HF_HUB_OFFLINE=1 \
 		$(PYTHON) -m benchmarks $(GPU_RUNS) $(GPU_OPTIONS) --output runs/gpu.md $(ARGS)
 
 # Pins what is installed. The build tag is dropped, so that each machine takes its own build of torch.

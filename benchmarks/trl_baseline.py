@@ -16,7 +16,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
-import pyarrow as pa
 import torch
 from datasets import Dataset
 from peft import LoraConfig
@@ -106,13 +105,12 @@ class Baseline:
             report_to="none",
             disable_tqdm=True,
         )
-        prompts = pa.table({"prompt": ["0"] * (steps * len(self.rollouts) // GROUP_SIZE)})
         warnings.filterwarnings("ignore", "You are using 'rollout_func'")
         trainer = GRPOTrainer(
             copy.deepcopy(self.model, {id(each): each for each in self.model.parameters()}),
             lambda **_: [each.reward for each in self.rollouts],
             arguments,
-            Dataset(prompts, fingerprint="prompts"),  # datasets 5.2 fails to hash a table under Python 3.12
+            Dataset.from_dict({"prompt": ["0"] * (steps * len(self.rollouts) // GROUP_SIZE)}),
             processing_class=build_tokenizer(),  # it knows 16 tokens, so decoding the completions costs little
             callbacks=[callback],
             peft_config=LoraConfig(task_type="CAUSAL_LM", **self.adapters),

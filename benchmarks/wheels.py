@@ -1,7 +1,7 @@
 """Brings the packages that a GPU image lacks to a machine with no network.
 
 `download` runs in the project's environment, and takes its versions. `install` runs on the machine. It needs only pip,
-and unpacks the wheels that the machine lacks into build/gpu-packages, for PYTHONPATH. Its environment stays as it is.
+and unpacks the wheels that the machine lacks under build/gpu, for PYTHONPATH. Its environment stays as it is.
 """
 
 import argparse
@@ -15,7 +15,8 @@ from importlib.metadata import distribution, distributions
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-WHEELS, UNPACKED = ROOT / ".wheels", ROOT / "build" / "gpu-packages"
+# Under any other name than site-packages, dill tries to pickle pyarrow by value, and `datasets` fails.
+WHEELS, UNPACKED = ROOT / ".wheels", ROOT / "build" / "gpu" / "site-packages"
 # Too large to bring, or bound to the image's own build of torch or transformers.
 ON_THE_IMAGE = (
     "torch",

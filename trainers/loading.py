@@ -92,7 +92,8 @@ def load_trainable(
     else:
         model = load_model(str(saved or config.name), config, dtype, sharding, trained=True)
     if config.gradient_checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        # transformers has renamed it, and 5.17 has only the old name.
+        getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)({"use_reentrant": False})
     if config.lora.rank:
         model = loading.with_adapter(model, str(saved), trainable=True) if saved else with_new_adapters(model, config)
         if config.freeze_router and any(parameter.requires_grad for parameter in _router_parameters(model)):

@@ -4,8 +4,9 @@ import json
 import re
 import secrets
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
-from itertools import product
+from itertools import product, takewhile
 from os.path import commonprefix
 from typing import Any
 
@@ -30,7 +31,8 @@ _ANY_TOOL: dict[str, Any] = {
 }
 _ANY_CALL = {"id": "000000000", "type": "function", "function": {"name": "unknown", "arguments": {"text": "?"}}}
 _ANY_RESULT = {"role": "tool", "name": "unknown", "tool_call_id": "000000000", "content": "?"}
-_MARKS_REASONING = re.compile(r"think|channel|message", re.IGNORECASE)
+_MARKS_REASONING = re.compile(r"think|thought|reason|channel|message", re.IGNORECASE)
+_OPENS_REASONING = re.compile(r"[<\[◁]\|?(?!end_)[\w:]*(think|thought|reason)\w*\|?[>\]▷]\s*$", re.IGNORECASE)
 # Text before a continuation. One of them will not merge with whatever it begins with.
 _ANCHORS = ("\n", "0", "a", ".")
 
@@ -49,12 +51,12 @@ def tagged_reply(tokenizer: Any, experience: Experience) -> str:
     def text(tokens: Tensor) -> str:
         return tokenizer.decode([n for n in tokens.tolist() if n not in hidden], clean_up_tokenization_spaces=False)
 
-    opening = re.search(r"[<\[◁][\w:]*think\w*[>\]▷]\s*$", text(experience.tokens[:start][-16:]), re.IGNORECASE)
+    opening = re.search(_OPENS_REASONING, text(experience.tokens[:start][-16:]))
     return (opening[0] if opening else "") + text(experience.tokens[start:])
 
 
 class Renderer:
-    """`template_options` are keywords for the tokenizer's chat template."""
+    """Encodes prompts and later turns. `template_options` are keywords for the tokenizer's chat template."""
 
     def __init__(self, tokenizer: Any, template_options: dict[str, Any]) -> None:
         self._tokenizer = tokenizer
@@ -100,11 +102,21 @@ class Renderer:
                 rest = rest.partition(str(self._added[closer]))[0]
             text = text[len(commonprefix([rest, text])) :]  # noqa: RUF071  # texts, not paths
         tokens = self.continuation(text)
-        if last in stop_tokens:  # The model has closed its turn, perhaps with another token than the template would.
-            for index, token in enumerate(tokens[:2]):
-                if token == last or token in self._closers:
-                    return tokens[index + 1 :]
-        return tokens
+        if last not in stop_tokens:
+            return tokens
+        # The model has closed its turn, perhaps with another token than the template would.
+        ends = {*stop_tokens, *self._closers}
+        ending = list(takewhile(lambda token: token in ends or not self._tokenizer.decode([token]).strip(), tokens))
+        closed = [last] if last in ending else self._closers
+        return tokens[next((count for count, token in enumerate(ending, 1) if token in closed), 0) :]
+
+    @cached_property
+    def openers(self) -> tuple[str, ...]:
+        """The special tokens with which a rendered chat begins."""
+        tokens = [] if self._tokenizer.bos_token_id is None else [self._tokenizer.bos_token_id]
+        with suppress(ReplayError):
+            tokens += takewhile(self._added.__contains__, self._encode(self._render([ASK])))
+        return tuple(text for text in self._tokenizer.convert_ids_to_tokens(tokens) if text.strip())
 
     def require_tools(self) -> None:
         """Refuse a template that does not show the tools, or what they return."""
@@ -225,7 +237,9 @@ def _marked(messages: Messages, reply: int | None) -> tuple[Messages, dict[str, 
     marked = []
     for number, message in enumerate(messages):
         own = {key: value if key == "role" else _stand_in(value) for key, value in message.items()}
-        if content := message.get("content"):
+        if isinstance(content := message.get("content"), dict):
+            own["content"] = {"value": mark(number, "the content")}
+        elif content:
             own["content"] = list(parts(number, content)) if isinstance(content, list) else mark(number, "the content")
         if message.get("tool_calls"):
             own["tool_calls"] = [call(number, each) for each in message["tool_calls"]]
@@ -257,6 +271,8 @@ def _in_form(messages: Messages, other_content: bool, other_arguments: bool) -> 
         content = message.get("content")
         if other_content and isinstance(content, list):
             message["content"] = "\n".join(part["text"] for part in content)  # as vLLM joins them
+        elif other_content and isinstance(content, dict):
+            message["content"] = json.dumps(content, ensure_ascii=False)
         elif other_content and not has_parts and content is not None:
             message["content"] = [{"type": "text", "text": content}]
         if other_arguments and message.get("tool_calls"):

@@ -7,6 +7,7 @@ import signal
 import threading
 from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from concurrent import futures
+from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
 from typing import Any
@@ -151,8 +152,15 @@ def event_loop(name: str) -> asyncio.AbstractEventLoop:
     All the user's coroutines share one, because an async client belongs to the loop that first used it.
     """
     if name not in _loops and _loops.setdefault(name, loop := asyncio.new_event_loop()) is loop:
-        threading.Thread(target=loop.run_forever, name=name, daemon=True).start()
+        threading.Thread(target=_keep_running, args=(loop,), name=name, daemon=True).start()
     return _loops[name]
+
+
+def _keep_running(loop: asyncio.AbstractEventLoop) -> None:
+    """A `sys.exit` in a task that the user's code started stops the loop too. Whoever awaits the task still gets it."""
+    while True:
+        with suppress(SystemExit, KeyboardInterrupt):
+            return loop.run_forever()
 
 
 def within(seconds: float | None, call: Callable[[], Any]) -> Any:

@@ -44,6 +44,14 @@ def test_a_text_prompt_has_one_bos_and_no_eos(around, text):
 def test_a_rendered_prompt_is_not_rendered_again(tmp_path):
     with pytest.raises(ReplayError, match=r"row 1: It starts with the BOS"):
         open_prompts(write_lines(tmp_path / "p.jsonl", [{"prompt": "<s>user:hi"}]), tokenizer(), chat=True)
+    with pytest.raises(ReplayError, match=r"row 1: It starts with <user>, so a chat template"):
+        path = write_lines(tmp_path / "p.jsonl", [{"prompt": "<user>hi<end>"}])
+        open_prompts(path, tokenizer("<user>{{ m.content }}<end>"), chat=True)
+
+
+def test_an_object_as_content_is_shown_as_json():
+    messages = [ASK, {"role": "tool", "content": {"ok": True}}]
+    assert shown(tokenizer("{{ m.content }}<end>"), messages) == 'ask<end>{"ok": true}<end>assistant:'
 
 
 KNOWS_TWO_ROLES = "{% if m.role in ['user', 'assistant'] %}{{ m.content }}<end>{% endif %}"
@@ -94,6 +102,8 @@ def test_an_environments_message_must_show_after_the_reply(turn, role):
         ("{{ m.content }}<end>", END, "ask<end>assistant:"),
         ("{{ m.content }}<end>", STOP, "ask<end>assistant:"),
         ("{{ m.content }}<end>", 20, "<end>ask<end>assistant:"),
+        ("{{ m.content }}\n\n<end>", END, "ask\n\n<end>assistant:"),
+        ("{{ m.content }}<stop><end>", END, "ask<stop><end>assistant:"),
         ("<user>{{ m.content }}", STOP, "<user>askassistant:"),
     ],
 )

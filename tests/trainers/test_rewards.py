@@ -55,6 +55,14 @@ async def exits_on_b_async(completions):
     return exits_on_b(completions)
 
 
+async def exits_on_b_in_a_task(completions):
+    return [value for (value,) in await asyncio.gather(*(exits_on_b_async([text]) for text in completions))]
+
+
+def by_number(completions):
+    return dict.fromkeys(range(len(completions)), 0.5)
+
+
 def huge_on_b(completions):
     return [{"a": 1.0, "b": 10**400, "c": 3.0}[text] for text in completions]
 
@@ -109,6 +117,7 @@ def test_functions_are_called_as_trl_calls_them_and_summed_by_weight():
         ("huge_on_b", "not finite"),
         ("exits_on_b", "SystemExit"),
         ("exits_on_b_async", "SystemExit"),
+        ("exits_on_b_in_a_task", "SystemExit"),
     ],
 )
 def test_a_failing_reward_drops_that_sample_alone(name, warning):
@@ -130,6 +139,11 @@ def test_a_reward_that_fails_on_batches_alone_is_reported():
     with pytest.warns(ReplayWarning, match="on a batch but on none of its samples"):
         values, metrics, _ = reward("one_at_a_time")
     assert values == [0, 1, 0] and metrics["reward/failed_batches"] == 1
+
+
+def test_a_dict_of_rewards_is_not_read_by_its_keys():
+    with pytest.raises(ReplayError, match="must return a list of numbers"):
+        reward("by_number")
 
 
 def test_a_sample_that_no_function_applies_to_is_dropped():

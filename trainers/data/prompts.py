@@ -97,12 +97,12 @@ class Prompts:
                 "Use text prompts with data.chat=false, or an instruction-tuned model."
             )
         if not isinstance(sent := self._as_sent(content), str):
-            bos = self._tokenizer.bos_token
+            texts, bos = [str(message.get("content")).lstrip() for message in sent], self._tokenizer.bos_token
             with located(self._origin(index)):
-                if bos and any(str(message.get("content")).startswith(bos) for message in sent):
+                if opener := next((each for each in self._renderer.openers for t in texts if t.startswith(each)), None):
                     raise ReplayError(
-                        f"It starts with the BOS token {bos}, so a chat template has been applied to it already. "
-                        "Give it as plain text with data.chat=false, or give the messages alone."
+                        f"It starts with {'the BOS token ' * (opener == bos)}{opener}, so a chat template has been "
+                        "applied to it already. Give it as plain text with data.chat=false, or give the messages alone."
                     )
                 self._renderer.checked(sent)
 

@@ -1,7 +1,7 @@
 """Reward episodes with functions in TRL's calling convention."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence, Set
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
@@ -128,6 +128,8 @@ def _numbers(function: UserFunction, result: Any, count: int) -> list[float | No
         function.warn(f"raised {result!r}", _DROPPED)
         return [math.nan] * count
     try:
+        if isinstance(result, Mapping | Set | str | bytes):  # iterable, but not over the rewards in order
+            raise TypeError
         values = [None if value is None else _as_float(value) for value in result]
     except (TypeError, ValueError):
         raise ReplayError(f"{function.reference} must return a list of numbers, not {brief(result)}.") from None
