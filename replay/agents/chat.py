@@ -266,7 +266,7 @@ def _in_form(messages: Messages, other_content: bool, other_arguments: bool) -> 
         return {**given, "arguments": other}
 
     changed = [dict(message) for message in messages]
-    has_parts = any(isinstance(message.get("content"), list) for message in messages)
+    has_parts = any(isinstance(message.get("content"), list | dict) for message in messages)
     for message in changed:
         content = message.get("content")
         if other_content and isinstance(content, list):

@@ -145,7 +145,7 @@ def _add_penalties(
     full_logprobs: Tensor | None,
     entropy: Tensor | None,
 ) -> tuple[Tensor, Metrics]:
-    metrics = Metrics.mean("loss/reference_kl", 0, 0)
+    metrics = sum((Metrics.mean(f"loss/reference_kl{end}", 0, 0) for end in ("", "_support", "_vocabulary")), Metrics())
     if ref_logprobs is not None:
         kl = _MEASURE_ONLY if recipe.kl is None else recipe.kl
         policy = t
@@ -154,7 +154,8 @@ def _add_penalties(
             policy = replace(t, logprobs=torch.where(t.clamped, full.detach(), full))
         estimates = kl(policy, clean_logprobs(ref_logprobs.detach(), t.mask, loss.dtype))
         measured = estimates.sum(), t.mask.sum()
-        metrics = Metrics.mean("loss/reference_kl", *measured) + Metrics.mean(f"loss/reference_kl_{kl.over}", *measured)
+        for key in ("loss/reference_kl", f"loss/reference_kl_{kl.over}"):
+            metrics += Metrics.mean(key, *measured)
         if kl.coef:
             loss = loss + kl.coef * estimates
     if recipe.ratio_penalty:

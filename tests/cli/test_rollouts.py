@@ -39,7 +39,7 @@ def test_inspect_gives_the_same_figures_before_and_after_convert(run):
     assert json.loads(run("inspect", "saved", "--json")[1]) == summary
     assert (summary["experiences"], summary["groups"], summary["completion_tokens"]) == (64, 16, 2761)
     assert summary["support_size"] == {"min": 1, "median": 1, "mean": pytest.approx(3.2, abs=0.05), "max": 37}
-    assert [gap["what"] for gap in summary["missing"]] == ["rewards"]
+    assert summary["missing"] == []
     assert "54.1% have one member" in run("inspect", "saved")[1]
 
 

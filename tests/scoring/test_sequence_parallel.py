@@ -290,7 +290,9 @@ def test_every_rank_refuses_what_cannot_be_divided(ranks):
 
 @pytest.mark.skipif(not hasattr(PreTrainedConfig, "per_layer_config"), reason="needs a newer transformers")
 def test_every_layers_heads_must_divide():
-    config = AutoConfig.for_model("llama", num_attention_heads=8, per_layer_config={1: {"num_attention_heads": 4}})
+    config = AutoConfig.for_model(
+        "mixtral", num_attention_heads=8, head_dim=8, per_layer_config={1: {"num_attention_heads": 4}}
+    )
     assert why_not_split(config, 4) is None and "its 4 attention heads" in why_not_split(config, 8)
 
 

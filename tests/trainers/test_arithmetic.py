@@ -16,7 +16,6 @@ from replay import precision, step
 from replay.scoring import head
 from tests.distributed import run_ranks
 from tests.trainers.runs import ONE_SGD_STEP, Workshop, assert_same_weights, rows, run, weights
-from tests.trainers.test_ranks import sharded
 from trainers.policy import Policy
 
 PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "_grouped_mm", "_scaled_dot_product_flash_attention_for_cpu"}
@@ -91,8 +90,7 @@ def test_activation_checkpointing_changes_no_bit_of_a_bf16_step(shop, tmp_path):
 def on_two_ranks(_, folder, settings):
     os.environ.update(LOCAL_WORLD_SIZE="2", MASTER_ADDR="127.0.0.1")
     replicated = dtypes_of_a_step(folder / "ddp", *settings)
-    with sharded():
-        return replicated, dtypes_of_a_step(folder / "fsdp", *settings)
+    return replicated, dtypes_of_a_step(folder / "fsdp", *settings, "parallel.shard=true")
 
 
 def test_ranks_compute_in_bf16_and_sum_gradients_in_fp32(shop, tmp_path):

@@ -15,6 +15,7 @@ from tests.distributed import run_ranks
 from tests.trainers.runs import rows, run
 from trainers import load_config
 from trainers.check import AgreementCheck, compare_replays
+from trainers.parallel import Ranks
 
 slow = pytest.mark.slow
 SIZE = (8, 32, 16)
@@ -41,6 +42,7 @@ def policy_of(model):
         model=model,
         device=torch.device("cpu"),
         tokenizer=None,
+        ranks=Ranks(load_config(None, []), torch.device("cpu")),
         pads=lambda: False,
         arithmetic=torch.no_grad,
         score=lambda batch, **options: replay.score(model, batch, **options),
