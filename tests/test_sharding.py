@@ -79,6 +79,16 @@ def test_shards_hold_the_checkpoints_weights_and_give_the_stock_gradient(tmp_pat
         assert errors[-1] < 3e-2  # Experts that are sent their tokens round at other places.
 
 
+def test_experts_that_are_separate_modules_are_not_trained_in_shards(tmp_path, monkeypatch):
+    """Models with code of their own have those."""
+    (model := tiny_model()).config.save_pretrained(tmp_path)
+    model.model.layers[0].mlp.experts = torch.nn.ModuleList(torch.nn.Linear(2, 2) for _ in range(8))
+    monkeypatch.setattr("trainers.loading._skeleton", lambda *_: model)
+    config = load_config(None, [f"model.name={tmp_path}", "data.rollouts=none"])
+    with pytest.raises(ReplayError, match="each expert is a module of its own"):
+        plan_sharding(config, Layout(2, is_sharded=True), CPU)
+
+
 def test_a_checkpoint_that_slicing_would_scramble_is_refused_and_the_advice_works(tmp_path):
     model = tiny_model("param2moe")  # It stores the rows of q, k and v in one matrix.
     for name, original in [("fused", True), ("plain", False)]:

@@ -51,6 +51,12 @@ def plan_sharding(config: Config, layout: Layout, device: torch.device, referenc
         return None
     skeleton = build_skeleton(model_config, config.model)
     check_read_in_slices(skeleton, loading.stored_tensors(name, _source(name, config.model)["revision"]), name)
+    has_listed_experts = any(isinstance(getattr(each, "experts", None), nn.ModuleList) for each in skeleton.modules())
+    if has_listed_experts and not (config.model.lora.rank or reference):
+        raise ReplayError(
+            f"{name} cannot train in shards: each expert is a module of its own, so ranks whose tokens skip one would "
+            "add up different gradients. Set model.lora.rank, or use transformers' own class for this family."
+        )
     if layout.experts > 1 and config.model.lora.rank and not reference:
         _require_bare_experts(skeleton, config.model)
     return Sharding(layout.experts, device)

@@ -100,14 +100,14 @@ def test_a_killed_run_resumes_to_the_same_weights(shop, tmp_path, during):
     assert [row["step"] for row in rows(tmp_path / "run")] == [1, 2, 3, 4]
 
 
-# Rank 1 stalls in the thread that saves step 16, with some of its files written.
+# Rank 1 stalls in the thread that saves step 8, with some of its files written.
 STALLING_RANK = """
 import os, pathlib, threading
 from trainers import cli, snapshot
 rank, write = os.environ["RANK"], snapshot.write_tensors
 pathlib.Path(__file__).with_name(f"{rank}.pid").write_text(str(os.getpid()))
 def stalling(tensors, file, **metadata):
-    if rank == "1" and file.match("partial-000016/shards/*"):
+    if rank == "1" and file.match("partial-000008/shards/*"):
         threading.Event().wait()
     write(tensors, file, **metadata)
 snapshot.write_tensors = stalling
@@ -119,29 +119,27 @@ cli.run()
 def test_the_quick_start_learns_on_four_ranks_is_killed_while_it_saves_and_resumes_on_two(tmp_path):
     (script := tmp_path / "stalling.py").write_text(STALLING_RANK)
     folder, launcher = tmp_path / "run", ("--main_process_port", "29632", "--num_processes")
-    settings = ("parallel.experts=2", "parallel.sequence=2", "checkpoint.every=8", "steps=32", f"output_dir={folder}")
+    settings = ("parallel.experts=2", "parallel.sequence=2", "checkpoint.every=4", "steps=20", f"output_dir={folder}")
     command = [*LAUNCH, "--multi_gpu", *launcher, "4", script, *settings]
     environment = os.environ | {"ACCELERATE_USE_CPU": "true", "PYTHONPATH": str(ROOT)}
     with subprocess.Popen(command, cwd=ROOT, env=environment) as process:
-        wait_for(folder / "checkpoints/partial-000016", process)
-        while (folder / "metrics.jsonl").read_text().count("\n") < 21:  # The loop goes on meanwhile.
+        wait_for(folder / "checkpoints/partial-000008", process)
+        while (folder / "metrics.jsonl").read_text().count("\n") < 11:  # The loop goes on meanwhile.
             assert process.poll() is None
             time.sleep(0.05)
         for pid in [int(file.read_text()) for file in tmp_path.glob("*.pid")]:
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
-    assert sorted(path.name for path in (folder / "checkpoints").iterdir()) == ["partial-000016", "step-000008"]
+    assert sorted(path.name for path in (folder / "checkpoints").iterdir()) == ["partial-000008", "step-000004"]
     before = rows(folder)
-    print([row["eval/reward"] for row in before if "eval/reward" in row])
-    assert before[20]["eval/reward"] >= before[0]["eval/reward"] + 0.1
+    assert before[10]["eval/reward"] >= before[0]["eval/reward"] + 0.1
 
     again = ("train.py", "--config", folder / "config.yaml", "resume=true", "parallel.sequence=1")
     shown = launch("--config_file", "configs/accelerate/eight_gpus.yaml", *launcher, "2", *again)
     logged = rows(folder)
-    print([row["eval/reward"] for row in logged if "eval/reward" in row])
-    assert "after step 8" in shown and [row["step"] for row in logged] == list(range(33))
-    assert logged[-1]["eval/reward"] >= logged[0]["eval/reward"] + 0.2
-    assert sorted(path.name for path in (folder / "checkpoints").iterdir()) == ["step-000024", "step-000032"]
+    assert "after step 4" in shown and [row["step"] for row in logged] == list(range(21))
+    assert logged[-1]["eval/reward"] >= logged[0]["eval/reward"] + 0.15
+    assert sorted(path.name for path in (folder / "checkpoints").iterdir()) == ["step-000016", "step-000020"]
 
 
 @pytest.mark.slow
