@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import json
+import multiprocessing
 import os
 import re
 import sys
@@ -53,7 +54,8 @@ def ranks(count: int) -> Iterator[Row]:
         model.save_pretrained(folder / "measured/model")
         whole, largest = 4 * model.num_parameters(), 4 * max(map(torch.numel, model.parameters()))
         del model
-        torch.multiprocessing.spawn(_rank, (count, folder), nprocs=count)
+        multiprocessing.set_forkserver_preload([__name__])  # so that the imports are paid for once
+        torch.multiprocessing.start_processes(_rank, (count, folder), nprocs=count, start_method="forkserver")
         by_rank = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(count)]
     for phase in by_rank[0]:
         peak, shard = max(readings[phase] for readings in by_rank)

@@ -83,7 +83,7 @@ def test_experts_that_are_separate_modules_are_not_trained_in_shards(tmp_path, m
     """Models with code of their own have those."""
     (model := tiny_model()).config.save_pretrained(tmp_path)
     model.model.layers[0].mlp.experts = torch.nn.ModuleList(torch.nn.Linear(2, 2) for _ in range(8))
-    monkeypatch.setattr("trainers.loading._skeleton", lambda *_: model)
+    monkeypatch.setattr("trainers.loading.build_skeleton", lambda *_: model)
     config = load_config(None, [f"model.name={tmp_path}", "data.rollouts=none"])
     with pytest.raises(ReplayError, match="each expert is a module of its own"):
         plan_sharding(config, Layout(2, is_sharded=True), CPU)

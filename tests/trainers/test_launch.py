@@ -188,7 +188,6 @@ def test_granite_learns_on_two_ranks_that_divide_its_experts(tmp_path):
         launch(*two, "train.py", "--config", "configs/granite_recorded.yaml", *settings, f"output_dir={tmp_path}/run")
     )
     first, second = rows(tmp_path / "run")
-    print(first["loss/total"], second["loss/total"])
     assert abs(first["mismatch/k1"]) < 0.01 and first["mismatch/k3"] < 2e-3 and first["routing/replayed_share"] == 1
     assert second["loss/total"] < first["loss/total"] - 1e-3
 
