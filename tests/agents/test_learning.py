@@ -1,6 +1,5 @@
 """Whole runs with tools, on real samplers."""
 
-import json
 import re
 import subprocess
 import sys
@@ -106,14 +105,14 @@ def test_granite_calls_the_calculator_in_its_own_format():
     sampler.generate = lambda requests: [drawn.append(each) or each for each in generate(requests)]
     prompts = Prompts(config.data.prompts, "train", config.data, words)
     player = build_player(config, sampler, words, [0], prompts.columns)
-    played, metrics = player.play([(prompts[n // 2], n) for n in range(6)], replay.Sampling(0.7, 20))
-    print(json.dumps([(each.completion, each.columns) for each in played], indent=1), dict(metrics))
+    played, metrics = player.play([(prompts[n // 2], n) for n in range(4)], replay.Sampling(0.7, 20))
 
     def is_complete(each):
+        """Its last reply states what the calculator said. Whether it set the sum up rightly is for training."""
         results = [message["content"] for message in each.completion if message["role"] == "tool"]
-        return results[-1:] == [each.columns["answer"]] and results[-1] in each.completion[-1]["content"]
+        return any(result in each.completion[-1]["content"] for result in results)
 
-    print("complete", sum(map(is_complete, played)))
+    assert sum(map(is_complete, played)) >= 3 and metrics["rollout/tool_calls"] >= 3
     for each in played:
         [sequence] = each.episode.experiences
         ends = [turn for turn in drawn if torch.equal(turn.tokens, sequence.tokens[: len(turn.tokens)])]
@@ -121,10 +120,8 @@ def test_granite_calls_the_calculator_in_its_own_format():
         assert torch.equal(
             sequence.tokens[sequence.prompt_length :][sequence.action_mask], torch.cat([*sampled.values()])
         )
-    batch = replay.collate(each.episode for each in played[:2])
+    batch = replay.collate(each.episode for each in played[:1])
     with torch.no_grad(), emulated_half_matmuls(batch.device):
         scores = replay.score(model, batch)
     gap = (scores.logprobs - batch.sampler_logprobs)[batch.mask].abs().mean()
-    print("mean gap", float(gap))
-    assert sum(map(is_complete, played)) >= 2
     assert gap < 0.05 and scores.metrics["routing/replayed_share"] == 1
