@@ -240,7 +240,8 @@ class _Record:
             raise ReplayError(
                 f"A logits processor ({', '.join(self._to_verify)}) changes the odds among the tokens that can be "
                 "drawn, by a rule that the trainer cannot repeat. Turn it off. Temperature, a repetition penalty, a "
-                "bias on single tokens and anything that only rules tokens out are replayed."
+                "bias on single tokens and anything that only rules tokens out are replayed. In transformers 5.17, a "
+                "repetition penalty also counts padding, so it needs prompts of one length."
             )
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 from peft import LoraConfig, get_peft_model
 from transformers import GenerationConfig, StoppingCriteria, TemperatureLogitsWarper
 
@@ -48,7 +49,11 @@ def odd_tokens_only(input_ids, scores):
         ({"top_k": 0, "temperature": 0.7}, Sampling(0.7)),
         ({"top_k": 1000}, Sampling(top_k=1000)),
         ({"top_k": 9, "top_p": 0.8, "min_p": 0.1, "temperature": 1.3}, Sampling(1.3, 9, 0.8, min_p=0.1)),
-        ({"repetition_penalty": 1.5, "top_k": 0}, Sampling(repetition_penalty=1.5)),
+        pytest.param(
+            {"repetition_penalty": 1.5, "top_k": 0},
+            Sampling(repetition_penalty=1.5),
+            marks=pytest.mark.xfail(transformers.__version__.startswith("5.17."), reason="it penalises padding"),
+        ),
         ({"sequence_bias": [[[50], 2.0]], "renormalize_logits": True}, Sampling(top_k=50, logit_bias={50: 2})),
         ({"top_k": 0, "min_new_tokens": 1}, Sampling()),
         ({"top_k": 0, "typical_p": 0.5, "no_repeat_ngram_size": 1, "forced_eos_token_id": 20}, Sampling()),
