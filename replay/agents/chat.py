@@ -61,7 +61,7 @@ class Renderer:
     def __init__(self, tokenizer: Any, template_options: dict[str, Any]) -> None:
         self._tokenizer = tokenizer
         self._options = template_options
-        self._forms: dict[int, tuple[bool, bool]] = {}
+        self._forms: dict[int, tuple[bool, ...]] = {}
 
     def prompt(self, content: str | Messages, tools: Tools = None) -> list[int]:
         """Text gets the tokenizer's opening tokens unless it has them, and never its closing ones."""

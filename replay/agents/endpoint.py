@@ -77,7 +77,11 @@ class Endpoint:
             session.close()
 
     def close(self) -> None:
-        self._loop.call_soon_threadsafe(lambda: [self.end(key) for key in list(self._sessions)])
+        def end_all() -> None:
+            for key in list(self._sessions):
+                self.end(key)
+
+        self._loop.call_soon_threadsafe(end_all)
         self._server.should_exit = True
         wait([self._serving], 2 * _SHUTDOWN_SECONDS)
 

@@ -63,7 +63,8 @@ def record(
 
     given: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
     given = {name: value for name, value in given.items() if value is not None}
-    terms = Terms(model, Sampling(**{"top_k": _DEFAULT_TOP_K} | given), given.keys(), max_new_tokens)
+    settings: dict[str, Any] = {"top_k": _DEFAULT_TOP_K, **given}
+    terms = Terms(model, Sampling(**settings), given.keys(), max_new_tokens)
     output, admin_key = output.expanduser(), os.environ.get(ADMIN_KEY_VARIABLE, "").strip()
     check_place(output, host, admin_key)
     source: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}

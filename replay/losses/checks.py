@@ -28,7 +28,10 @@ def _rule(name: str, kind: Any) -> _Rule | None:
         return name, is_optional, get_args(kind), None
     if kind is bool:
         return name, is_optional, "true or false", lambda value: isinstance(value, bool)
-    return (name, is_optional, *get_args(kind)[1:]) if kind in (NonNegative, Positive, AboveOne) else None
+    if kind not in (NonNegative, Positive, AboveOne):
+        return None
+    _, words, test = get_args(kind)
+    return name, is_optional, words, test
 
 
 @dataclass(frozen=True)

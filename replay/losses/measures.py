@@ -177,7 +177,7 @@ def rejection_metrics(m: Mismatch, verdicts: dict[str, Tensor], kept: Tensor) ->
 def _of_rejection(names: list[str], lengths: ndarray, signal: ndarray, *dropped: ndarray) -> Metrics:
     keys = [("rejected/token_share", "discarded/rejection")]
     keys += [(f"rejected/by_{name}", f"discarded/by_{name}") for name in names]
-    metrics = Metrics.mean("rejected/sequence_share", np.count_nonzero(dropped[0]), np.count_nonzero(lengths))
+    metrics = Metrics.mean("rejected/sequence_share", int(np.count_nonzero(dropped[0])), int(np.count_nonzero(lengths)))
     for (tokens_key, signal_key), tokens, lost in zip(keys, dropped[::2], dropped[1::2], strict=True):
         metrics += Metrics.mean(tokens_key, tokens.sum(), lengths.sum())
         metrics += Metrics.mean(signal_key, lost.sum(), signal.sum())

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from replay.errors import ReplayError
@@ -30,7 +31,7 @@ class Packing:
             raise ReplayError(f"With cu_seqlens, the mask must be a tensor [N] or [1, N], but it {found}.")
         bounds = sequence_bounds(cu_seqlens, mask.flatten())
         lengths = np.diff(bounds)
-        self._packed_shape, self._shape = mask.shape, (len(lengths), int(lengths.max(initial=0)))
+        self._packed_shape, self._shape = torch.Size(mask.shape), (len(lengths), int(lengths.max(initial=0)))
         shifts = np.arange(len(lengths)) * self._shape[1] - bounds[:-1]
         self._slots = to_device(np.arange(bounds[-1]) + shifts.repeat(lengths), mask.device)
 
@@ -45,7 +46,8 @@ class Packing:
             return members
         kept = slice(None) if len(self._slots) == self._packed_shape.numel() else members.rows < len(self._slots)
         parts: dict[str, Any] = {name: part[kept] for name, part in vars(members).items() if isinstance(part, Tensor)}
-        return replace(members, **parts | {"rows": self._slots[parts["rows"]]})
+        parts["rows"] = self._slots[parts["rows"]]
+        return replace(members, **parts)
 
     def pack(self, *tensors: Tensor) -> list[Tensor]:
         return [self._as_packed(rows) if self._is_packed else rows for rows in tensors]

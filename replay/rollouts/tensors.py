@@ -142,7 +142,7 @@ def from_sequence(
 
 def _without_filler(routes: np.ndarray, rows_in_use: int) -> np.ndarray:
     """[N, L, K] with -1 for the tokens that a trainer filled with zeros. Those among the first `rows_in_use` warn."""
-    filler = ~routes.any(axis=(1, 2))
+    filler = np.asarray(~routes.any(axis=(1, 2)))
     if routes.shape[2] == 1 and routes.shape[1] < _LAYERS_THAT_NEVER_AGREE:
         filler[:rows_in_use] = False
     if not filler.any():

@@ -145,7 +145,7 @@ def score(
             # Backward adds up the gradients that all the group's ranks find for these rows.
             hint = loss_hint and (lambda logprobs: world_size(group) * loss_hint(padded(logprobs, places)))
         flat = head.logprobs(own.tokens, entropy_grad=entropy_grad, loss_hint=hint, **own.logprob_options())
-        full = whole and head.logprobs(own.tokens, **whole.part(is_own).logprob_options())
+        full = None if whole is None else head.logprobs(own.tokens, **whole.part(is_own).logprob_options())
         computed.append((flat, full, is_own))
         return [flat.logprobs, flat.entropy, *(each.logprobs for each in (flat.members, full) if each is not None)]
 
@@ -154,7 +154,7 @@ def score(
     if group is not None:
         flat = targets.joined(flat, is_own, group)
         flat = flat if entropy_grad else replace(flat, entropy=flat.entropy.detach())
-        full = whole and full and whole.joined(full, is_own, group)
+        full = None if whole is None or full is None else whole.joined(full, is_own, group)
     members = flat.members if len(indexes) else _no_members(flat.logprobs)
     if members is not None:
         rows = indexes.to(members.rows.device)[members.rows]

@@ -33,7 +33,7 @@ class Rewards:
     def __init__(
         self, config: Config, columns: Collection[str], tokenizer: Any = None, player: Player | None = None
     ) -> None:
-        self._rewarder = player and player.rewarder
+        self._rewarder = None if player is None else player.rewarder
         self._has_objects = player is not None and player.has_objects
         names = config.reward.functions or ([] if self._rewarder else [MATHS])
         self._functions = [user_function(name, "reward.functions") for name in names]

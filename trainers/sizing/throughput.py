@@ -107,7 +107,7 @@ class Operations:
         self._per_pair = Counter[int | None]()  # of a query and a key, in all layers, by how far they reach
         for number, kind in enumerate(getattr(config, "layer_types", None) or [None] * (shape.layers or 0)):
             layer = layer_config(config, number)
-            if kind in (None, "full_attention", "sliding_attention") and getattr(layer, "num_attention_heads", 0):
+            if kind in (None, "full_attention", "sliding_attention") and getattr(layer, "num_attention_heads", None):
                 width = getattr(layer, "head_dim", None) or layer.hidden_size // layer.num_attention_heads
                 widths = sum(getattr(layer, name, None) or width for name in ("qk_head_dim", "v_head_dim"))
                 reach = None if kind == "full_attention" else getattr(layer, "sliding_window", None) or None

@@ -116,7 +116,7 @@ def _decoded(client: Any, posts: Calls, output: dict[str, Any]) -> list[Experien
     mode = client.get_server_info()["model_config"]["logprobs_mode"]
     kind: Any = "processed" if mode.startswith("processed") else "raw"
     # Replies arrive in any order, and two samples may have the same tokens. But TRL hands on the lists themselves.
-    by_list = {}
+    by_list: dict[Any, Any] = {}
     for request, reply in posts:
         if choices := sorted(reply.get("choices", ()), key=lambda choice: choice["index"]):
             samples = decode(reply, request=request["json"], logprob_kind=kind)

@@ -111,7 +111,7 @@ def _from_columns(columns: Mapping[str, Any], size: int, args: Any) -> list[Expe
 
 def _from_row(columns: Mapping[str, Any], index: int, sampling: Sampling) -> Experience:
     prompt, completion = columns["prompt_ids"][index], columns["completion_ids"][index]
-    logprobs = [None] * len(completion) if columns["logprobs"] is None else columns["logprobs"][index]
+    logprobs: Any = [None] * len(completion) if columns["logprobs"] is None else columns["logprobs"][index]
     fields: dict[str, Any] = {"tokens": [*map(int, prompt), *map(int, completion)], "sampling": sampling}
     fields |= {key: columns[key][index] for key in _RECORDED_KEYS if key in columns}
     if "env_mask" in columns:

@@ -157,7 +157,7 @@ def _force_on_slice(model: nn.Module, routes: Tensor, aligned: bool) -> Iterator
 
     So `force_routes` is shown as many embeddings as the routers will see, and the decoder still gets them all.
     """
-    decoder, whole = locate(model).module, {}
+    decoder, whole = locate(model).module, dict[str, Any]()
     slicing = decoder.forward
     with (
         replaced_forward(decoder, lambda **inputs: slicing(**inputs | whole)),

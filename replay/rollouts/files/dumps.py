@@ -89,7 +89,7 @@ class DumpReader:
         """The columns that have an entry for each sample, transposed."""
         columns = self._fields(columns)
         count = len(columns[key])
-        listed = {name: each for name, each in columns.items() if isinstance(each, list) or getattr(each, "ndim", 0)}
+        listed = {name: each for name, each in columns.items() if isinstance(each, list) or getattr(each, "ndim", None)}
         for row in range(count):
             yield {name: column[row] for name, column in listed.items() if len(column) == count}
 
@@ -246,7 +246,8 @@ class DumpReader:
         sampling, kind = (_text(stored.get(name)) for name in ("sampling", "logprob_kind"))
         sampling = json.loads(sampling) if isinstance(sampling, str) else sampling
         arguments["sampling"] = self.sampling if sampling is None else Sampling(**as_mapping(sampling, "sampling"))
-        experiences = from_tensors(**arguments | {"logprob_kind": kind or self.logprob_kind})
+        arguments["logprob_kind"] = kind or self.logprob_kind
+        experiences = from_tensors(**arguments)
         for routes in (each.routed_experts for each in experiences if each.routed_experts is not None):
             self.model.check(routes.numpy(), lowest=NOT_RECORDED)
         return experiences

@@ -138,7 +138,7 @@ def is_own_record(value: Any) -> bool:
 def read_own_record(record: Mapping[str, Any], model: ModelShape) -> Experience:
     """A support is its fields or a list of rows, and the settings are a dict. Other keys go to `info`."""
     names = {field.name for field in fields(Experience)} - {"origin"}
-    given = {"logprobs": None} | {name: record[name] for name in names if record.get(name) is not None}
+    given: dict[str, Any] = {"logprobs": None} | {name: record[name] for name in names if record.get(name) is not None}
     if isinstance(support := record.get("support"), Mapping):
         given["support"] = Support(**support)
     elif isinstance(support, list):
@@ -146,8 +146,9 @@ def read_own_record(record: Mapping[str, Any], model: ModelShape) -> Experience:
     if isinstance(record.get("sampling"), Mapping):
         given["sampling"] = Sampling(**record["sampling"])
     others = {name: value for name, value in record.items() if name not in (*names, "origin")}
-    given |= {"routed_experts": _routes(record.get("routed_experts"), model)}
-    experience = Experience(**given | {"info": others | dict(as_mapping(record.get("info"), "info"))})
+    given["routed_experts"] = _routes(record.get("routed_experts"), model)
+    given["info"] = others | dict(as_mapping(record.get("info"), "info"))
+    experience = Experience(**given)
     check_not_positive((experience.logprobs * experience.action_mask).numpy())
     return experience
 
