@@ -21,14 +21,17 @@ from trainers import load_config, train
 from trainers.tasks import lookup
 
 EPISODES, TURNS, STEPS, TARGET = 64, 4, 3, 1.3
-MEAN_SECONDS = 0.5  # of an exponential distribution
+MEAN_SECONDS = (0.5, 1)  # of an exponential distribution
+_mean_seconds = 0.0
 _numbers = count()
 _slept: list[list[float]] = []
 
 
 class Sleeper:
     def reset(self) -> None:
-        self._draws, self._slept = random.Random(next(_numbers)), []
+        number = next(_numbers)
+        self._draws, self._slept = random.Random(number), []
+        self._mean = sized(_mean_seconds, 0.001) if number >= EPISODES else 0.001  # The first step is not timed.
 
     def look_up(self, key: str) -> str:
         """Give the code of a key.
@@ -44,7 +47,7 @@ class Sleeper:
         return self._draws.random()  # so that every episode has an advantage, and is trained on
 
     def _delay(self) -> float:
-        self._slept.append(self._draws.expovariate(1 / sized(MEAN_SECONDS, 0.001)))
+        self._slept.append(self._draws.expovariate(1 / self._mean))
         return self._slept[-1]
 
 
@@ -81,7 +84,9 @@ def _always_calls(draws: random.Random) -> list[str]:
     return [f"<tools>look_up<user>{draws.randrange(10**4):04d}<end><assistant>", *[call, result] * TURNS][:-1]
 
 
-def steps(device: torch.device | str) -> Iterator[Row]:
+def steps(mean_seconds: float) -> Iterator[Row]:
+    global _mean_seconds
+    _mean_seconds = mean_seconds
     ways = {
         "a sync tool": f"rollout.environment={__name__}:Sleeper",
         "an async tool": f"rollout.environment={__name__}:AsyncSleeper",
@@ -112,9 +117,11 @@ def _measure(way: str, task: Path, output: Path, setting: str) -> Row:
         f"{ratio:.2f}x at worst (on average {duration(statistics.mean(seconds))} against "
         f"{duration(float(slowest.mean()))}; turns in lockstep would sleep {duration(float(together.mean()))})"
     )
-    work = f"A whole step of {EPISODES} episodes of {TURNS} turns, with {way}"
+    work = (
+        f"A whole step of {EPISODES} episodes of {TURNS} turns, with {way} that sleeps {_mean_seconds:g} s on average"
+    )
     return Row(work, "the slowest episode's sleep", f"at most {TARGET}x", measured, ratio <= TARGET)
 
 
 def run(device: torch.device | str) -> list[Callable[[], Iterator[Row]]]:
-    return [partial(steps, device)]
+    return [partial(steps, mean) for mean in MEAN_SECONDS]
