@@ -1,5 +1,5 @@
 # Full fine-tuning of Qwen3-30B-A3B on GSM8K, sampled by an SGLang server. A starting point: it has not run on GPUs.
-# Start the server on GPUs of its own, with the command in docs/samplers.md, and then:
+# Start the server on GPUs of its own, with the flags in docs/samplers.md and this model, and then:
 #   accelerate launch --config_file configs/accelerate/eight_gpus.yaml train.py --config configs/qwen3_30b_sglang.yaml
 # Weights, gradients and Adam's moments take 490 GB over the trainer's GPUs. On eight of 80 GB, add
 # parallel.experts=8 batch.micro_tokens=8192. For other sizes, --dry-run finds settings that fit: see docs/sizing.md.

@@ -22,7 +22,7 @@ from trainers.checkpoint import Checkpoints, fingerprint
 from trainers.config.preflight import build_rule, preflight
 from trainers.config.schema import Config
 from trainers.data.sources import Groups, OnlineSource, RecordedSource
-from trainers.parallel import accelerated
+from trainers.parallel import accelerated, launcher_recomputes
 from trainers.planning import plan_updates
 from trainers.policy import Policy
 from trainers.run.console import counting, say
@@ -81,6 +81,9 @@ class _Run:
         say(f"Resuming {folder} after step {start.step}" if checkpoint else f"Writing to {folder}")
         if config.model.name is None:
             config = quickstart.prepare(config, folder, reuse=checkpoint is not None)
+        if launcher_recomputes():
+            recomputing = config.model.model_copy(update={"gradient_checkpointing": True})
+            config = config.model_copy(update={"model": recomputing})
         self.config = config
         set_seed(derive_seed(config.seed, "weights") % 2**32)
         self.policy = Policy(config, accelerator, checkpoint, with_reference=self.rule.recipe.needs_ref_logprobs)

@@ -13,29 +13,32 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 
 from replay.distributed import LONGEST_WAIT, rank, sum_over_ranks, world_size
-from replay.errors import ReplayError
+from replay.errors import ReplayError, warn_once
 from replay.models.internals import reset_accelerate
 from replay.precision import avoid_cudnn_attention
 from trainers.config.layout import Layout, layout_of
 from trainers.config.schema import Config
 
 # What the launcher can ask of accelerate's own FSDP, which is not used: variable, accepted value, and what to say.
-_LAUNCHER_OPTIONS = (
+_REFUSED_OPTIONS = (
     ("FSDP_VERSION", "2", "FSDP1. Set fsdp_version: 2"),
+    ("ACCELERATE_USE_PARALLELISM_CONFIG", "false", "a parallelism_config. Set parallel.experts or parallel.sequence"),
+)
+# These only say where tensors lie, so the run gives the same results without them.
+_UNFOLLOWED_OPTIONS = (
     ("FSDP_OFFLOAD_PARAMS", "false", "fsdp_offload_params. Use more ranks, or LoRA"),
     ("FSDP_RESHARD_AFTER_FORWARD", "true", "gathered layers to stay. Set fsdp_reshard_after_forward: true"),
-    ("FSDP_ACTIVATION_CHECKPOINTING", "false", "fsdp_activation_checkpointing. Set model.gradient_checkpointing"),
     ("FSDP_IGNORED_MODULES", "", "fsdp_ignored_modules. Remove that"),
-    ("ACCELERATE_USE_PARALLELISM_CONFIG", "false", "a parallelism_config. Set parallel.experts or parallel.sequence"),
 )
 
 
 @contextmanager
 def accelerated(config: Config) -> Iterator[Accelerator]:
     """The launcher decides devices and ranks. Precision follows `model.dtype`, whatever the launcher says."""
-    for variable, accepted, wish in _LAUNCHER_OPTIONS:
-        if launcher_shards() and os.environ.get(variable, accepted).lower() != accepted:
-            raise ReplayError(f"This trainer cannot follow the launcher, which asks for {wish}.")
+    if refused := _asked_for(_REFUSED_OPTIONS):
+        raise ReplayError(f"This trainer cannot follow the launcher, which asks for {refused[0]}.")
+    for wish in _asked_for(_UNFOLLOWED_OPTIONS):
+        warn_once(f"This trainer does not follow the launcher where it asks for {wish}.")
     # Apple's GPU has no float64, in which tokens are drawn and supports are summed.
     has_device = torch.accelerator.is_available() and not torch.backends.mps.is_available()
     use_cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true") or not has_device
@@ -133,6 +136,14 @@ def _fill(tensors: Sequence[Tensor], joined: Tensor) -> None:
 
 def launcher_shards() -> bool:
     return parse_flag_from_env("ACCELERATE_USE_FSDP")
+
+
+def launcher_recomputes() -> bool:
+    return launcher_shards() and parse_flag_from_env("FSDP_ACTIVATION_CHECKPOINTING")
+
+
+def _asked_for(options: Iterable[tuple[str, str, str]]) -> list[str]:
+    return [wish for name, usual, wish in options if launcher_shards() and os.getenv(name, usual).lower() != usual]
 
 
 def _launched_layout(config: Config) -> Layout:

@@ -11,13 +11,14 @@ import pytest
 import torch
 from torch.distributed.tensor import DTensor
 
-from replay import ReplayError
+from replay import ReplayError, ReplayWarning
 from tests.distributed import run_ranks
 from tests.models import DATA, tiny_model
 from tests.trainers.runs import STEADY_ADAM, Workshop, assert_same_weights, rows, run, untimed
 from trainers import load_config, policy, train
 from trainers.config.layout import Layout, layout_of
 from trainers.loading import plan_sharding
+from trainers.policy import Policy
 
 CASES = {
     2: [
@@ -185,10 +186,23 @@ def test_a_layout_that_cannot_work_is_refused_from_the_config_alone(tmp_path, fa
         plan_sharding(config, layout_of(config, ranks), torch.device("cpu"))
 
 
-@pytest.mark.parametrize(("variable", "value"), [("FSDP_VERSION", "1"), ("FSDP_OFFLOAD_PARAMS", "true")])
-def test_a_launcher_option_that_would_be_ignored_is_refused(shop, tmp_path, monkeypatch, variable, value):
+def test_a_launcher_that_offloads_and_recomputes_still_trains(shop, tmp_path, monkeypatch):
+    for variable in ("ACCELERATE_USE_FSDP", "FSDP_OFFLOAD_PARAMS", "FSDP_ACTIVATION_CHECKPOINTING"):
+        monkeypatch.setenv(variable, "true")
+    learn, recomputes = Policy.learn, []
+    monkeypatch.setattr(
+        Policy,
+        "learn",
+        lambda self, *args: recomputes.append(self.model.is_gradient_checkpointing) or learn(self, *args),
+    )
+    with pytest.warns(ReplayWarning, match="fsdp_offload_params"):
+        run(tmp_path, *shop.recorded, "steps=1")
+    assert recomputes == [True]
+
+
+def test_fsdp1_is_refused(shop, tmp_path, monkeypatch):
     monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
-    monkeypatch.setenv(variable, value)
-    with pytest.raises(ReplayError, match=variable.lower()):
+    monkeypatch.setenv("FSDP_VERSION", "1")
+    with pytest.raises(ReplayError, match="fsdp_version"):
         run(tmp_path / "run", *shop.recorded)
     assert not (tmp_path / "run").exists()

@@ -30,6 +30,7 @@ SAVED = {
     "blank_rows.csv": ",\n\n" + CLEAN.replace("Agent", ",\n\nAgent") + ",\n",
     "spaces.csv": 'prompt, answer\n"Capital, of France?", Paris\nAgent?, 007\n',
     "title.csv": "My prompts; second draft\n\n" + CLEAN,
+    "fenced.csv": f"```csv\n{CLEAN}```\n",
     "header_case.csv": CLEAN.replace("prompt,answer", '"Prompt","Answer"'),
     "index.csv": ',prompt,answer\n0,"Capital, of France?",Paris\n1,Agent?,007\n',
     "CAPITALS.JSONL": '{"prompt": "Capital, of France?", "answer": "Paris"}\n\n{"prompt": "Agent?", "answer": "007"}',

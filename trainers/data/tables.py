@@ -96,6 +96,8 @@ def _csv_rows(lines: list[str], prompt_column: str) -> Iterator[Row]:
     """The header is the first line that names the prompt column. It alone decides the separator."""
     names_it = re.compile(rf'(^|[{_SEPARATORS}]) *"? *{re.escape(prompt_column)} *"? *($|[{_SEPARATORS}])', re.I)
     start = next((number for number, line in enumerate(lines) if names_it.search(line)), 0)
+    if any(line.startswith("```") for line in lines[:start]):  # a block copied from Markdown, whose end is no row
+        lines = lines[: max((n for n, line in enumerate(lines) if n > start and line.strip() == "```"), default=None)]
     header = lines[start].replace('"', "") if lines else ""
     beside = "".join(found.groups()) if (found := names_it.search(header)) else ""
     separator = beside[0] if beside else max(_SEPARATORS, key=header.count)
