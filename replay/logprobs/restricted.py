@@ -36,7 +36,7 @@ class SupportSoftmax(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, scale: Tensor, picks: Picks) -> tuple[Tensor, Tensor]:
         peak, scale = torch.segment_reduce(logits, "max", offsets=picks.offsets, unsafe=True), picks.per_pick(scale)
-        shifted = (logits - picks.per_pick(peak)).mul_(scale)
+        shifted = picks.per_pick(-peak).add_(logits).mul_(scale)
         exponentials = shifted.exp()
         total = picks.row_sums(exponentials)
         log_total = total.log()
@@ -67,6 +67,9 @@ class MultipliedLogits(torch.autograd.Function):
         ctx.picks, ctx.tiles = picks, spans(len(weight), width)
         ctx.save_for_backward(hidden, weight)
         head = ProjectedLogits(picks.rows, hidden, weight)
+        if len(ctx.tiles) == 1:  # The widest supports. No pick lies elsewhere, so nothing needs masking.
+            ctx.places = torch.add(picks.ids, picks.owners, alpha=len(weight))
+            return head.tile(ctx.tiles[0]).view(-1).index_select(0, ctx.places)
         logits = hidden.new_empty(len(picks.ids), dtype=head.dtype)
         for columns in ctx.tiles:
             read_picks(head.tile(columns), columns, picks, logits)
@@ -80,7 +83,12 @@ class MultipliedLogits(torch.autograd.Function):
         grad = grad.to(head.gradient_dtype)
         with without_autocast(grad.device):
             for columns in ctx.tiles:
-                head.add_gradient(columns, write_picks(grad, columns, ctx.picks))
+                if len(ctx.tiles) == 1:
+                    tile = grad.new_zeros(len(ctx.picks.rows), columns.stop)
+                    tile.view(-1).scatter_(0, ctx.places, grad)
+                else:
+                    tile = write_picks(grad, columns, ctx.picks)
+                head.add_gradient(columns, tile)
         return head.gradients()
 
 
