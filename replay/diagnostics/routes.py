@@ -246,10 +246,10 @@ class _Scan:
         return Span(key, self._sample.origin, start, end, named, missed, usual, chance, is_local, from_first, is_proven)
 
     def _guilty_layers(self, start: int, end: int) -> Tensor:
-        """[L] the layers that look unrelated, if the others look as usual, and otherwise all layers."""
+        """[L] the layers that look unrelated, or all layers if there is real evidence against the others too."""
         is_unrelated = self.by_layer()[start:end].sum(dim=0) > _MOST_PER_TOKEN
         others = self.by_token(_STALE_FACTORS[0], self.has_routes & ~is_unrelated)[start:end].sum()
-        return is_unrelated if is_unrelated.any() and others < 0 else self.has_routes
+        return is_unrelated if is_unrelated.any() and others < _MOST_PER_TOKEN else self.has_routes
 
     def _usual(self, noise: Tensor) -> Tensor:
         return (noise * self._sample.chance).clamp(min=_FEWEST_MISSED / self._sample.top_k)

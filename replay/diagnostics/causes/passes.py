@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from replay.diagnostics.causes.table import Table, tabulate
 from replay.distributed import sum_over_ranks
 from replay.models.internals import is_sharded_by_fsdp
+from replay.models.overrides import own_forward, replaced_forward
 from replay.models.wrappers import input_device, layers_of
 from replay.precision import HALF_DTYPES, emulated_half_matmuls, without_autocast
 from replay.rollouts import Experience, collate
@@ -151,7 +153,30 @@ def _rounding_noise(model: nn.Module) -> Iterator[None]:
     with ExitStack() as stack:
         for module in (*norms, *layers_of(model)):
             stack.enter_context(module.register_forward_hook(disturb))
+        for module in (each for each in model.modules() if type(each).__name__.endswith("Indexer")):
+            stack.enter_context(replaced_forward(module, _BrokenTies(generator_on).around(own_forward(module))))
         yield
+
+
+class _BrokenTies(TorchFunctionMode):
+    """A sparse-attention indexer scores many positions exactly 0, and each kernel picks among those in its own way."""
+
+    def __init__(self, generator_on: Callable[[torch.device], torch.Generator]) -> None:
+        super().__init__()
+        self._generator_on = generator_on
+
+    def around(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return forward(*args, **kwargs)
+
+        return wrapped
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.topk, Tensor.topk) and args and (scores := args[0]).is_floating_point():
+            noise = torch.randn(scores.shape, generator=self._generator_on(scores.device), device=scores.device)
+            args = (scores + (1e-20 * noise).to(scores.dtype), *args[1:])
+        return func(*args, **(kwargs or {}))
 
 
 def can_widen(model: nn.Module) -> bool:
