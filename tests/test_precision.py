@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from replay import precision
-from replay.models.loading import fp32_names
+from replay.models.loading import fp32_names, round_buffers
 from tests.families.catalog import FAMILIES, build
 
 
@@ -35,7 +35,7 @@ def test_grouped_products_and_their_gradients(sizes):
         torch.testing.assert_close(found.double(), exact, rtol=2**-8, atol=1e-5)
 
 
-COMMON = ("granitemoe", "ernie4_5_moe", "deepseek_v3")
+COMMON = ("granitemoe", "ernie4_5_moe", "deepseek_v3", "minimax")
 
 
 @pytest.mark.parametrize(
@@ -44,8 +44,9 @@ COMMON = ("granitemoe", "ernie4_5_moe", "deepseek_v3")
 def test_fp32_masters_compute_as_the_stock_half_model_and_keep_fp32_gradients(family):
     masters, half = build(family), build(family)
     spared = fp32_names(masters)
-    for name, parameter in half.named_parameters():
-        parameter.data = parameter.data if name in spared else parameter.data.bfloat16()
+    for name, tensor in half.state_dict(keep_vars=True).items():
+        tensor.data = tensor.data if name in spared or not tensor.is_floating_point() else tensor.data.bfloat16()
+    round_buffers(masters, torch.bfloat16)
     precision.compute_in(masters, torch.bfloat16, [each for name, each in masters.named_parameters() if name in spared])
     ids = torch.randint(3, 60, (2, 9))
     with precision.emulated_half_matmuls("cpu"):

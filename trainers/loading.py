@@ -73,9 +73,12 @@ def load_model(
     held, source = torch.float32 if trained else dtype, _source(name, config)
     spread = sharded_loading(sharding.experts, dtype, sharding.device) if sharding else nullcontext()
     with frugal_reading(), spread as distributed:
-        return loading.load_model(
+        model = loading.load_model(
             name, dtype=held, attention=config.attention, distributed_config=distributed, **source
         )
+    if held != dtype:
+        loading.round_buffers(model, dtype)
+    return model
 
 
 def load_tokenizer(config: ModelConfig) -> Any | None:

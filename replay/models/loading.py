@@ -38,6 +38,14 @@ def fp32_names(model: nn.Module) -> set[str]:
     }
 
 
+def round_buffers(model: nn.Module, dtype: torch.dtype) -> None:
+    """Give the stored buffers of an fp32 model the dtype that a load in `dtype` would. MiniMax multiplies by some."""
+    buffers = dict(model.named_buffers())
+    if stored := {name for name in buffers.keys() & model.state_dict() if buffers[name].dtype == torch.float32}:
+        for name in stored - fp32_names(model):
+            buffers[name].data = buffers[name].to(dtype)
+
+
 def selection_biases(model: nn.Module) -> set[str]:
     """The biases that a router, or the block around it, adds to the scores to balance its experts.
 
