@@ -1,5 +1,6 @@
 """Training on episodes of several sequences."""
 
+import os
 from dataclasses import replace
 
 import pytest
@@ -50,15 +51,14 @@ def test_how_an_episode_is_cut_changes_no_weight(shop, split, tmp_path, settings
 
 
 def train_on_rank(number, folder, settings):
+    os.environ.update(LOCAL_WORLD_SIZE="2", MASTER_ADDR="127.0.0.1")
     run(folder, *settings)
 
 
 @pytest.mark.slow
-def test_two_ranks_train_episodes_as_one_does(shop, split, tmp_path, monkeypatch):
+def test_two_ranks_train_episodes_as_one_does(shop, split, tmp_path):
     loss = "loss.aggregation=seq-mean-token-mean"
     run(tmp_path / "one", *shop.recorded, *ONE_SGD_STEP, loss)
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
-    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
     run_ranks(train_on_rank, tmp_path / "two", (*split, *ONE_SGD_STEP, loss, "batch.micro_tokens=30"))
     assert_same_weights(tmp_path / "one", tmp_path / "two", atol=3e-6)
 
