@@ -1,6 +1,5 @@
 """The doctor's result, as data, as text and as JSON."""
 
-import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
@@ -8,8 +7,18 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from replay.diagnostics.gradient.effects import Gradient
 from replay.diagnostics.remedies import Remedy, replay_table
-from replay.diagnostics.text import Decode, ScoredTokens, WorstToken, count, token_texts, visible, worst_tokens
+from replay.diagnostics.text import (
+    Decode,
+    ScoredTokens,
+    WorstToken,
+    count,
+    paragraph,
+    token_texts,
+    visible,
+    worst_tokens,
+)
 from replay.rollouts import Experience
 
 Cause = Literal[
@@ -25,7 +34,6 @@ Cause = Literal[
     "large_mismatch",
 ]
 JSON_VERSION = 1
-_WIDTH = 110
 _LAYERS_PER_LINE = 12
 _CONTEXT_CHARACTERS = 48
 _WORST_TOKENS, _CONTEXT_TOKENS = 8, 12
@@ -41,7 +49,7 @@ class Finding:
     details: dict[str, Any] = field(default_factory=dict)
 
     def __str__(self) -> str:
-        return "\n".join([self.cause, _paragraph(self.evidence, "  "), _paragraph(f"Fix: {self.fix}", "  ")])
+        return "\n".join([self.cause, paragraph(self.evidence, "  "), paragraph(f"Fix: {self.fix}", "  ")])
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,6 +111,7 @@ class Diagnosis:
         single_member_share: the share of tokens whose recorded support has one member, and so no mismatch.
         total_sequences: how many were given; `samples` holds those that were examined.
         has_model: without one, only the data was examined, and no finding does not mean healthy.
+        gradient: what the mismatch does to the gradient, if that was asked for.
     """
 
     findings: tuple[Finding, ...]
@@ -116,6 +125,7 @@ class Diagnosis:
     samples: tuple[ScoredSample, ...]
     total_sequences: int
     has_model: bool = True
+    gradient: Gradient | None = None
 
     @property
     def verdict(self) -> Literal["healthy", "findings", "too_few_tokens", "needs_model"]:
@@ -128,10 +138,12 @@ class Diagnosis:
         return sum(int(sample.sampler_logprobs.isfinite().sum()) for sample in self.samples)
 
     def __str__(self) -> str:
-        """The report. Its verdict comes last, so that it stays on the screen."""
+        """The report. Its verdict and any settings to use come last, so that they stay on the screen."""
         table = [replay_table(self.remedies)] if self.remedies else []
-        notes = [_paragraph(f"Note: {note}") for note in self.notes]
-        sections = (_overview(self), table, _routers(self), _worst_tokens(self), notes, _verdict(self))
+        notes = [paragraph(f"Note: {note}") for note in self.notes]
+        effects, settings = (self.gradient.table(), self.gradient.conclusion()) if self.gradient else ((), ())
+        measured = (_overview(self), table, _routers(self), _worst_tokens(self), effects)
+        sections = (*measured, notes, _verdict(self), settings)
         return "\n\n".join(text for section in sections if (text := "\n".join(section)))
 
     def __repr__(self) -> str:
@@ -154,6 +166,7 @@ class Diagnosis:
             "worst_tokens": [
                 {**asdict(token), "sample": self.samples[token.sample].origin} for token in self.worst_tokens
             ],
+            **({"gradient": self.gradient.to_dict()} if self.gradient else {}),
             "version": JSON_VERSION,
         }
 
@@ -198,9 +211,4 @@ def _verdict(diagnosis: Diagnosis) -> Iterator[str]:
         yield "No finding in the data alone. Pass --model to check the sampling settings, the routes and the weights."
     elif not diagnosis.undecided:
         yield "Healthy: no finding. With everything recorded replayed, the mismatch is no more than rounding."
-    yield from map(_paragraph, diagnosis.undecided)
-
-
-def _paragraph(text: str, indent: str = "") -> str:
-    """Wrap text without breaking flags and paths, so that they can be copied."""
-    return textwrap.indent(textwrap.fill(visible(text), _WIDTH, break_long_words=False, break_on_hyphens=False), indent)
+    yield from map(paragraph, diagnosis.undecided)

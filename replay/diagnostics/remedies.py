@@ -15,11 +15,16 @@ _LARGEST_LOG_RATIO = 20.0
 
 @dataclass(frozen=True)
 class Estimate:
-    """A mean over tokens with a 95% bootstrap interval over sequences. One sequence gives no interval."""
+    """A value with its 95% bootstrap interval, if there were enough samples for one."""
 
     value: float
     low: float | None
     high: float | None
+
+    @classmethod
+    def from_resamples(cls, value: float, resampled: np.ndarray) -> "Estimate":
+        low, high = np.quantile(resampled, [0.025, 0.975]).tolist() if len(resampled) else (None, None)
+        return cls(float(value), low, high)
 
     def text(self, style: str) -> str:
         value = f"{self.value:{style}}"
@@ -39,6 +44,11 @@ class Remedy:
     ratio_mean: Estimate
 
 
+def resamples(units: int) -> np.ndarray:
+    """[resamples, units] draws with replacement: always the same ones, so that intervals compare. None of one unit."""
+    return np.random.default_rng(0).integers(units, size=(_RESAMPLES if units > 1 else 0, units))
+
+
 def sequence_sums(log_ratios: Tensor) -> list[float]:
     """One sequence's count of tokens and its sums for k1, k3 and the ratio: all that `measure_remedy` needs of it."""
     values = log_ratios.double().clamp(-_LARGEST_LOG_RATIO, _LARGEST_LOG_RATIO)
@@ -46,14 +56,12 @@ def sequence_sums(log_ratios: Tensor) -> list[float]:
 
 
 def measure_remedy(name: str, sequences: Sequence[list[float]]) -> Remedy:
-    """Estimate from each sequence's `sequence_sums`. All remedies get the same resamples, so intervals compare."""
+    """Estimate from each sequence's `sequence_sums`."""
     tokens, *columns = np.array(sequences).T
-    draws = np.random.default_rng(0).integers(len(tokens), size=(_RESAMPLES, len(tokens)))
+    draws = resamples(len(tokens))
 
     def estimate(sums: np.ndarray) -> Estimate:
-        bounds = np.quantile(sums[draws].sum(axis=1) / tokens[draws].sum(axis=1), [0.025, 0.975]).tolist()
-        low, high = bounds if len(tokens) > 1 else (None, None)
-        return Estimate(float(sums.sum() / tokens.sum()), low, high)
+        return Estimate.from_resamples(sums.sum() / tokens.sum(), sums[draws].sum(axis=1) / tokens[draws].sum(axis=1))
 
     return Remedy(name, *map(estimate, columns))
 

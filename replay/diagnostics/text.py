@@ -1,6 +1,7 @@
 """What people read: counts and lists in words, the text of tokens, and the tokens with the worst mismatch."""
 
 import re
+import textwrap
 from collections.abc import Callable, Iterable, Sequence, Sized
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,6 +13,7 @@ Decode = Callable[[list[int]], str]
 
 _UNFINISHED_CHARACTER = "\ufffd"
 _LOOK_BACK = 6
+_WIDTH = 110
 # Control characters but tab and newline, the marks that reorder the text around them, and lone surrogates.
 _INVISIBLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -29,6 +31,11 @@ def some(items: Iterable[str], separator: str = "; ", limit: int = 3) -> str:
 def visible(text: str) -> str:
     """`text` with the characters spelt out that could disturb a terminal or a page."""
     return _INVISIBLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def paragraph(text: str, indent: str = "") -> str:
+    """Wrap text without breaking flags and paths, so that they can be copied."""
+    return textwrap.indent(textwrap.fill(visible(text), _WIDTH, break_long_words=False, break_on_hyphens=False), indent)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,1 @@
+"""What the mismatch does to the gradient, and which settings follow from that."""
