@@ -32,6 +32,9 @@ Cause = Literal[
     "routes_span",
     "weights_differ",
     "large_mismatch",
+    "routes_part",
+    "rope_differs",
+    "quantisation_differs",
 ]
 JSON_VERSION = 1
 _LAYERS_PER_LINE = 12
