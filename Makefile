@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install train test test-slow test-real test-verl lint bench wheels gpu lock
+.PHONY: install train collapse test test-slow test-real test-verl lint bench wheels gpu lock
 
 install: $(INSTALLED)
 
@@ -14,6 +14,14 @@ $(INSTALLED): pyproject.toml constraints.txt
 # make train ARGS="--config configs/granite_recorded.yaml"
 train: $(INSTALLED)
 	$(BIN)/accelerate launch train.py $(ARGS)
+
+# Trains against a sampler whose weights are off, without and with the corrections, and overlays the two in a report.
+COLLAPSE := $(BIN)/python train.py --config configs/collapse.yaml resume=true
+collapse: $(INSTALLED)
+	test -e runs/cipher/model || $(BIN)/python -m trainers.tasks.cipher runs/cipher
+	$(COLLAPSE) output_dir=runs/uncorrected loss.weight=none loss.centering=false replay.routes=false
+	$(COLLAPSE) output_dir=runs/corrected
+	$(BIN)/replay report runs/uncorrected runs/corrected --output runs/collapse.html
 
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)

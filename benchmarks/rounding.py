@@ -3,8 +3,8 @@
     python -m benchmarks.rounding merged     how LoRA learns under each way of serving its merged weights
     python -m benchmarks.rounding sparse     the bytes that a sparse push sends, on two layers of Granite
 
-`merged` uses the task of `cipher.py`. Its model is written out here, with a leading axis for the run, so that all arms
-and seeds take their thousands of steps together.
+`merged` learns to add 1 to each of four digits, from reward alone. Its model is written out here, with a leading axis
+for the run, so that all arms and seeds take their thousands of steps together.
 """
 
 import argparse

@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 import torch
 
-from benchmarks import granite, runner
+from benchmarks import ablation, granite, runner
 from benchmarks.__main__ import main
 from benchmarks.models import granite_shaped, qwen_shaped, saved
 from benchmarks.timing import REHEARSAL, Row
@@ -120,3 +120,11 @@ def test_the_listed_rewards_are_the_reward_functions():
     tokenizer, rollouts = AutoTokenizer.from_pretrained(granite.MODEL), granite.experiences()
     replies = [as_text(tokenizer, each.tokens[each.prompt_length :]) for each in rollouts]
     assert correct(replies, [each.info["answer"] for each in rollouts]) == [each.reward for each in rollouts]
+
+
+@pytest.mark.slow
+def test_an_offset_sampler_ruins_an_uncorrected_run_and_not_a_corrected_one(tmp_path):
+    uncorrected, corrected = (
+        ablation.outcome(tmp_path, ("uncentred", "offset", arm), seed=0) for arm in (ablation.NONE, ablation.CURE)
+    )
+    assert max(uncorrected["served"], uncorrected["trainer"]) < 0.7 < 0.85 < corrected["served"]

@@ -11,7 +11,7 @@ from replay.errors import ReplayError
 from replay.losses.checks import check_choice
 from replay.losses.episodes import EpisodeIds, numbered
 
-Method = Literal["grpo", "dr_grpo", "rloo"]
+Method = Literal["grpo", "dr_grpo", "rloo", "reward"]
 
 
 def group_advantages(
@@ -30,7 +30,8 @@ def group_advantages(
         rewards: [B], finite.
         groups: [B] integers or strings, in any order.
         method: `grpo` is `(R - mean) / (std + 1e-6)`, with G - 1 as the variance's divisor for a group of G.
-            `dr_grpo` is `R - mean`. `rloo` is R minus the mean of the others.
+            `dr_grpo` is `R - mean`. `rloo` is R minus the mean of the others. `reward` is R itself, with no baseline,
+            so nothing cancels a mismatch's drift and equal rewards do not give 0.
         singletons: A group of one has no baseline. Its advantage is `zero`, or its `reward` as in verl.
         episodes: [B] ids, such as `batch.episodes`. An episode counts once, and its sequences share the advantage.
     """
@@ -58,6 +59,8 @@ def group_advantages(
         advantages = advantages / ((over_group(advantages.square(), "sum") / others).sqrt() + 1e-6)
     elif method == "rloo":
         advantages = advantages * size / others
+    elif method == "reward":
+        advantages = values
     if singletons == "reward":
         advantages = torch.where(size == 1, values, advantages)
     return advantages.to(rewards.device, torch.promote_types(rewards.dtype, torch.float32))

@@ -119,6 +119,7 @@ def build_sampler(
     stop_token_ids: Collection[int],
     output_dir: Path | str | None = None,
     tokenizer: Any = None,
+    seed: int = 0,
 ) -> Sampler:
     """Build the sampler that `config` describes. Call it on every rank, and push weights before sampling.
 
@@ -127,11 +128,12 @@ def build_sampler(
         stop_token_ids: tokens that end a completion. The one that does stays in it.
         output_dir: the run's folder. Weights for a server are written under it unless `server.weights_dir` is set.
         tokenizer: lets the embedded sampler end a completion on a string. A server has its own.
+        seed: decides the draws of `embedded.offset`, which scales them by the weights that `policy` has now.
     """
     if config.kind == "embedded":
         from replay.samplers.embedded import EmbeddedSampler
 
-        return EmbeddedSampler(config, policy, stop_token_ids, tokenizer)
+        return EmbeddedSampler(config, policy, stop_token_ids, tokenizer, seed)
     if output_dir is None:
         raise ReplayError(f"A {config.kind} sampler may send weights through the disk. Pass output_dir.")
     from replay.samplers.server import ServerSampler

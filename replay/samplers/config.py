@@ -17,6 +17,8 @@ class EmbeddedConfig(Section):
 
     precision: Precision = "bf16"
     """Of the sampler's copy of the policy. int8 and int4 round the weights and compute in bf16."""
+    offset: float = Field(default=0.0, ge=0, allow_inf_nan=False)
+    """A mismatch to experiment with. Each served weight is off by this x its initial value x a fixed normal draw."""
     batch_size: int = Field(default=256, ge=1)
     """Most sequences that one rank decodes at once."""
     cuda_graphs: bool = True

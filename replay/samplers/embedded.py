@@ -42,11 +42,16 @@ class EmbeddedSampler(EngineSampler):
     """Decodes with transformers on a copy of the policy."""
 
     def __init__(
-        self, config: SamplerConfig, policy: nn.Module, stop_token_ids: Collection[int], tokenizer: Any = None
+        self,
+        config: SamplerConfig,
+        policy: nn.Module,
+        stop_token_ids: Collection[int],
+        tokenizer: Any = None,
+        seed: int = 0,
     ) -> None:
         super().__init__(config, stock_model(policy).config, stop_token_ids)
         self._tokenizer, self.stops_on_strings = tokenizer, tokenizer is not None
-        self._replica = Replica(policy, config.embedded.precision)
+        self._replica = Replica(policy, config.embedded.precision, config.embedded.offset, seed)
         self.context_length = getattr(self._model_config.get_text_config(), "max_position_embeddings", None)
         self._records_routes = config.routes and bool(find_routers(self._replica.model))
         self._graphs, self._closed = config.embedded.cuda_graphs, Event()

@@ -23,6 +23,7 @@ from replay.models.loading import fp32_names
 from replay.models.saving import writing_weights
 from replay.models.sharding import reshard
 from replay.models.wrappers import has_adapters, input_device, is_peft_model, unwrap
+from replay.samplers.base import derive_seed
 from replay.samplers.config import Precision
 
 Weights = Iterator[tuple[str, Tensor]]
@@ -36,9 +37,13 @@ _NEVER_QUANTISED = re.compile(r"embed|lm_head|norm|conv|router|bias$|(^|\.)(gate
 
 
 class Replica:
-    """The embedded sampler's copy of the policy: a stock model on the same device, whole on every rank."""
+    """The embedded sampler's copy of the policy: a stock model on the same device, whole on every rank.
 
-    def __init__(self, policy: nn.Module, precision: Precision) -> None:
+    With an `offset`, every load adds the same error to each parameter: `offset` times its value in `policy` now, times
+    a normal draw that `seed` decides. Building it is then a collective if the policy is sharded.
+    """
+
+    def __init__(self, policy: nn.Module, precision: Precision, offset: float = 0.0, seed: int = 0) -> None:
         self.device = input_device(stock_model(policy))
         self.dtype = torch.float32 if precision == "fp32" else torch.bfloat16
         self.model = empty_copy(stock_model(policy), self.dtype, self.device)
@@ -46,6 +51,20 @@ class Replica:
         for name, tensor in self.model.state_dict(keep_vars=True).items():
             if name in self._in_fp32:
                 tensor.data = tensor.data.float()
+        self._offsets = self._drawn_offsets(policy, offset, seed) if offset else {}
+
+    @torch.no_grad()
+    def _drawn_offsets(self, policy: nn.Module, size: float, seed: int) -> dict[str, Tensor]:
+        """Tied weights share theirs, and buffers have none."""
+        offsets, parameters = {}, dict(self.model.named_parameters())
+        for name, weight in merged_weights(policy):
+            if name in parameters:
+                # On the host and by name, so that no rank, device or order of the walk changes a draw.
+                draws = torch.randn(weight.shape, generator=torch.Generator().manual_seed(derive_seed(seed, name)))
+                offsets[name] = (size * weight * draws.to(weight.device)).to(parameters[name])
+        first_names = {id(parameter): name for name, parameter in parameters.items()}
+        every_name = self.model.named_parameters(remove_duplicate=False)
+        return {name: offsets[first_names[id(parameter)]] for name, parameter in every_name}
 
     @torch.no_grad()
     def load(self, policy: nn.Module) -> None:
@@ -59,6 +78,8 @@ class Replica:
                     f"The policy's {name} {tuple(weight.shape)} has no match in the model that its config describes. "
                     "Push the model that the sampler was built from, with a config that is up to date."
                 )
+            if name in self._offsets:
+                weight = weight.float() + self._offsets[name].to(weight.device)
             if self._grid and _may_narrow(name, weight, self._in_fp32) and not _NEVER_QUANTISED.search(name):
                 weight = quantise(weight, **self._grid)
             weight = weight.to(target)

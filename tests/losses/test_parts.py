@@ -167,6 +167,10 @@ def test_group_advantages(method, unit):
     assert replay.group_advantages([], [], method=method).shape == (0,)
 
 
+def test_uncentred_advantages_are_the_rewards_even_when_those_are_equal():
+    assert replay.group_advantages([3, 3, -1, 2], [0, 0, 1, 2], method="reward").tolist() == [3, 3, -1, 2]
+
+
 @pytest.mark.parametrize("groups", [["b", "a", "b", "a"], np.array(["b", "a", "b", "a"], dtype=object)])
 def test_groups_may_be_named_as_verl_names_them(groups):
     assert replay.group_advantages(np.array([1, 0, 3, 8]), groups, method="dr_grpo").tolist() == [-1, -4, 1, 4]

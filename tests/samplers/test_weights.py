@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from replay import ReplayError
 from replay.samplers import SamplerConfig, build_sampler
-from replay.samplers.weights import merged_weights
+from replay.samplers.weights import Replica, merged_weights
 from tests.distributed import run_ranks
 from tests.models import tiny_model
 from tests.samplers.reference import gap, perturb, requests
@@ -134,3 +134,22 @@ def test_two_ranks_push_wrapped_and_sharded_adapters_once_and_fail_together(tmp_
         gaps = run_ranks(push_from_two_ranks, server.url, broken.url, tmp_path)
     assert torch.tensor(gaps).max() < 1e-4
     assert [path for path, _ in server.calls].count("/collective_rpc") == 2
+
+
+def served_errors(replica, policy):
+    replica.load(policy)
+    served = replica.model.state_dict()
+    return {name: served[name] - weight.detach() for name, weight in merged_weights(policy)}
+
+
+def test_an_offset_is_a_fixed_normal_share_of_each_initial_weight():
+    policy = tiny_model(tie_word_embeddings=True)
+    initial, replica = copy.deepcopy(policy.state_dict()), Replica(policy, "fp32", offset=0.2, seed=1)
+    errors = served_errors(replica, policy)
+    shares = torch.cat([(errors[name] / weight)[weight != 0] for name, weight in initial.items()]) / 0.2
+    assert [shares.mean(), shares.std(), (shares.abs() < 1).float().mean()] == pytest.approx([0, 1, 0.683], abs=0.03)
+    assert torch.equal(errors["lm_head.weight"], errors["model.embed_tokens.weight"])
+    same, other = (served_errors(Replica(policy, "fp32", 0.2, seed), policy) for seed in (1, 2))
+    assert [torch.equal(each["lm_head.weight"], errors["lm_head.weight"]) for each in (same, other)] == [True, False]
+    torch.testing.assert_close(policy.state_dict(), initial, rtol=0, atol=0)
+    torch.testing.assert_close(served_errors(replica, perturb(policy)), errors, rtol=0, atol=1e-6)

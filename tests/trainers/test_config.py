@@ -156,7 +156,10 @@ def test_recipes_load_from_any_folder(recipe, tmp_path, monkeypatch):
     config = load_config(recipe)
     build_rule(config)
     inputs = (config.data.rollouts, config.data.prompts, config.evaluation.prompts)
-    assert all(Path(name).is_file() for name in inputs if name and ".jsonl" in name)
+    if recipe.stem == "collapse":  # `make collapse` writes them.
+        assert {Path(name).resolve() for name in inputs[1:]} == {ROOT.resolve() / "runs/cipher/prompts.jsonl"}
+    else:
+        assert all(Path(name).is_file() for name in inputs if name and ".jsonl" in name)
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "configs/accelerate").glob("*.yaml")), ids=lambda path: path.stem)

@@ -180,7 +180,7 @@ class LossConfig(Section):
     max_length: int | None = None
     """What seq-mean-token-sum-norm divides by. Unset: rollout.max_new_tokens."""
     advantages: str | None = None
-    """How a reward is compared with its group: grpo, dr_grpo, rloo or `module:function`."""
+    """How a reward is compared with its group: grpo, dr_grpo, rloo, reward (not at all) or `module:function`."""
     anchor: Literal["auto", "old"] = "auto"
     """old takes the ratio against the trainer before the step. auto does so only when a weight needs it."""
     kl: dict[str, Any] | None = None

@@ -83,8 +83,15 @@ class OnlineSource:
         columns = set(tables[0].columns) & set(tables[-1].columns)
         self._sampling = Sampling(rollout.temperature, rollout.top_k, rollout.top_p, min_p=rollout.min_p)
         self.order = DataOrder(len(self._prompts), config, start.step, start.position, start.pending)
+        if start.step and config.sampler.kind == "embedded" and config.sampler.embedded.offset:
+            warn_once("sampler.embedded.offset is now scaled by the resumed weights, not by the initial ones.")
         self.sampler = build_sampler(
-            config.sampler, policy.model, stop_token_ids=stop_tokens, output_dir=folder, tokenizer=tokenizer
+            config.sampler,
+            policy.model,
+            stop_token_ids=stop_tokens,
+            output_dir=folder,
+            tokenizer=tokenizer,
+            seed=derive_seed(config.seed, "offset"),
         )
         with ExitStack() as held:
             held.enter_context(self.sampler)
@@ -179,7 +186,7 @@ class RecordedSource:
         self._groups = list(groups.values())
         if all(reward is None for _, _, reward in found):
             raise ReplayError(f"No sample of {config.data.rollouts} got a finite reward. Check reward.functions.")
-        if all(len(set(group.values()) - {None}) < 2 for group in self._groups):
+        if recipe.advantages != "reward" and all(len(set(group.values()) - {None}) < 2 for group in self._groups):
             warn_once(
                 f"No group of {config.data.rollouts} has two different rewards, so every advantage is 0. Samples "
                 "are compared within a response; give records the same `group` to compare them across responses."

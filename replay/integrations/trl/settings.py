@@ -75,6 +75,8 @@ class Settings:
         """The recipe with the settings that it shares with TRL: the length, and the KL penalty."""
         if not isinstance(recipe, Recipe):
             recipe = preset(recipe, max_length=args.max_completion_length or Recipe.max_length)
+        if recipe.advantages == "reward":
+            raise ReplayError("TRL always subtracts a group's mean reward, so it cannot use advantages='reward'.")
         if recipe.advantages != "grpo" and args.scale_rewards != "none":
             warn_once(
                 f"The recipe goes with {recipe.advantages} advantages, but TRL computes them and divides by the "

@@ -230,6 +230,7 @@ def nothing(prompts, trainer):
         ({"recipe": losses.preset(kl={"coef": 0.1})}, "beta is 0.0"),
         ({"score_options": {"route": False}}, "not route"),
         ({"score_options": {"layout": "packed"}, "recipe": None}, "Without a recipe"),
+        ({"recipe": replay.losses.preset("ppo", advantages="reward")}, "always subtracts a group's mean"),
     ],
 )
 def test_what_cannot_work_is_refused(tmp_path, options, message):
