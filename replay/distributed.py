@@ -39,6 +39,14 @@ def sum_over_ranks(values: Tensor, group: "dist.ProcessGroup | None" = None) -> 
     return shared.to(values.device)
 
 
+def concat_over_ranks(values: Tensor, group: "dist.ProcessGroup | None" = None) -> Tensor:
+    """Every rank's flat `values`, of any lengths, end to end."""
+    if world_size(group) == 1:
+        return values
+    sizes, own = gather_json(len(values), group), dist.get_rank(group)
+    return sum_over_ranks(torch.nn.functional.pad(values, (sum(sizes[:own]), sum(sizes[own + 1 :]))), group)
+
+
 def gather_json(value: Any, group: "dist.ProcessGroup | None" = None) -> list[Any]:
     """Every rank's `value`, in rank order."""
     ranks = world_size(group)

@@ -12,7 +12,7 @@ from replay.errors import ReplayError
 from replay.losses import LossOutput, Recipe, Stale, Totals, correct, policy_loss, totals
 from replay.metrics import Metrics
 from replay.rollouts import Batch
-from replay.scoring import Scores, score
+from replay.scoring import Scores, route_drift, score
 from replay.scoring.split import dividing
 
 
@@ -74,6 +74,14 @@ class UpdateRule:
                 "The ranks of a sequence_group hold the same sequences, which a count over all ranks would repeat. "
                 "Also pass data_group, with one rank of each sequence group."
             )
+        if self.recipe.needs_route_drift and (self.score_options.get("routes", True) or self.keeps_trainer_routes):
+            raise ReplayError(
+                "The RouteDrift rule compares the sampler's routes with the trainer's free choice, so it takes the "
+                "place of replay. Set replay.routes=false and replay.trainer_routes=false, or routes=False among the "
+                "score_options."
+            )
+        if self.recipe.estimate_old and self.anchors_on_old:
+            raise ReplayError("estimate_old takes the place of the old policy's pass. Set loss.anchor=auto.")
 
     @property
     def needs_old_logprobs(self) -> bool:
@@ -108,8 +116,11 @@ class UpdateRule:
         """Find what the loss divides by. A collective; a recipe that `needs_prepass` costs a pass over the update."""
         if not self.recipe.needs_prepass:
             return Denominators(given, given)
-        scored = ((micro, self._training_score(model, micro.batch).logprobs) for micro in micro_batches)
-        corrections = [correct(**self._loss_arguments(*pair)) for pair in scored]
+        corrections = []
+        for micro in micro_batches:
+            scores = self._training_score(model, micro.batch)
+            drift = self._route_drift(model, micro.batch, scores)
+            corrections.append(correct(**self._loss_arguments(micro, scores.logprobs), route_drift=drift))
         return Denominators(given, totals(corrections, group=self.data_group))
 
     def loss(self, model: nn.Module, micro: MicroBatch, denominators: Denominators | None) -> MicroLoss:
@@ -132,7 +143,11 @@ class UpdateRule:
         if micro.is_filler:
             return MicroLoss(0 * scores.logprobs.sum(), Metrics(), scores)
         out = loss_of(
-            scores.logprobs, members=scores.members, entropy=scores.entropy, full_logprobs=scores.full_logprobs
+            scores.logprobs,
+            members=scores.members,
+            entropy=scores.entropy,
+            full_logprobs=scores.full_logprobs,
+            route_drift=self._route_drift(model, micro.batch, scores),
         )
         loss, metrics = out.loss, scores.metrics + out.metrics
         if scores.load_balancing_loss is not None:
@@ -149,6 +164,9 @@ class UpdateRule:
 
     def _training_score(self, model: nn.Module, batch: Batch, **options: Any) -> Scores:
         return self._score(model, batch, **options, **({"routes": True} if self.keeps_trainer_routes else {}))
+
+    def _route_drift(self, model: nn.Module, batch: Batch, scores: Scores) -> Tensor | None:
+        return route_drift(model, batch, scores) if self.recipe.needs_route_drift else None
 
     def _loss_arguments(self, micro: MicroBatch, logprobs: Tensor) -> dict[str, Any]:
         is_own_anchor = micro.old_logprobs is None and self.needs_old_logprobs

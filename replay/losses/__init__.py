@@ -6,9 +6,10 @@ from replay.losses.correction import Correction, correct, totals
 from replay.losses.inputs import Mismatch, Tokens
 from replay.losses.objectives import CISPO, DPPO, GSPO, IPO, PPO, SAPO, ReferenceKL, Reinforce
 from replay.losses.policy import LossOutput, policy_loss
+from replay.losses.ranking import M2PO, RouteDrift
 from replay.losses.recipe import PRESETS, Recipe, preset
 from replay.losses.rejection import K2, K3, OffPolicySequence, RatioBand, Stale, Veto
-from replay.losses.weights import CIS, Clip, Mask, Ratio, Truncate
+from replay.losses.weights import CIS, TOPR, VESPO, Clip, Mask, Ratio, Truncate
 
 __all__ = [
     "CIS",
@@ -18,9 +19,12 @@ __all__ = [
     "IPO",
     "K2",
     "K3",
+    "M2PO",
     "PPO",
     "PRESETS",
     "SAPO",
+    "TOPR",
+    "VESPO",
     "Clip",
     "Correction",
     "LossOutput",
@@ -32,6 +36,7 @@ __all__ = [
     "Recipe",
     "ReferenceKL",
     "Reinforce",
+    "RouteDrift",
     "Stale",
     "Tokens",
     "Totals",

@@ -1,6 +1,7 @@
 """From per-token losses to one number, with denominators that count the whole optimiser step."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Literal
 
 from torch import Tensor
@@ -17,6 +18,7 @@ class Totals:
     ranks: int = 1  # that the gradients will be averaged over
     weight_sum: Tensor | None = None  # over `weight_count`, the mean importance weight; None without a pre-pass
     weight_count: Tensor | None = None
+    cutoffs: Mapping[str, Tensor] = field(default_factory=dict)  # of the parts that rank the step, by name
 
 
 def count(lengths: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,7 @@
 """The half of the loss that has no gradient: importance weights, rejection, mismatch metrics and the step's counts."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -13,9 +13,10 @@ from replay.errors import ReplayError
 from replay.losses.aggregation import Totals, count
 from replay.losses.checks import check_tensor
 from replay.losses.episodes import EpisodeIds, EpisodeRows
-from replay.losses.inputs import Mismatch, compare, with_token_axis
+from replay.losses.inputs import Mismatch, compare, with_estimated_old, with_token_axis
 from replay.losses.measures import mismatch_metrics, rejection_metrics, weight_metrics
-from replay.losses.recipe import Recipe, as_recipe, normalizes, shrinks, weight_level
+from replay.losses.ranking import Ranking, step_cutoffs
+from replay.losses.recipe import Recipe, as_recipe, normalizes, rankings, shrinks, weight_level
 from replay.losses.reductions import as_floats
 from replay.losses.rejection import Rule, rule_name
 from replay.losses.weights import Ratio
@@ -30,6 +31,7 @@ class Correction:
     keep: Tensor  # [B, C] bool, the live tokens that passed every rule
     metrics: Metrics  # the mismatch, and what the weight and each rule did
     counts: Totals  # this micro-batch's part of the step, which `totals` adds up
+    observed: Mapping[Ranking, Tensor] = field(default_factory=dict, repr=False)  # which `totals` ranks
 
 
 def correct(
@@ -44,6 +46,7 @@ def correct(
     totals: Totals | None = None,
     cu_seqlens: Tensor | Sequence[int] | None = None,
     episodes: EpisodeIds | None = None,
+    route_drift: Tensor | None = None,
 ) -> Correction:
     """The weights, rejection mask and mismatch metrics that `policy_loss` would use, from the same arguments.
 
@@ -52,11 +55,10 @@ def correct(
     """
     recipe, packing = as_recipe(recipe), EpisodeRows(cu_seqlens, mask, episodes)
     logprobs, sampler_logprobs, mask = packing.rows(logprobs=logprobs, sampler_logprobs=sampler_logprobs, mask=mask)
-    advantages, staleness, old_logprobs = packing.rows(
-        advantages=advantages, staleness=staleness, old_logprobs=old_logprobs
-    )
-    m = checked_mismatch(recipe, logprobs, sampler_logprobs, advantages, mask, old_logprobs, staleness, totals)
-    correction = apply_rules(recipe, m, totals)
+    advantages, old_logprobs = packing.rows(advantages=advantages, old_logprobs=old_logprobs)
+    extras = packing.rows(staleness=staleness, route_drift=route_drift)
+    m = checked_mismatch(recipe, logprobs, sampler_logprobs, advantages, mask, old_logprobs, *extras)
+    correction, _ = apply_rules(recipe, m, totals)
     weights, keep = packing.pack(correction.weights, correction.keep)
     return replace(correction, weights=weights, keep=keep)
 
@@ -92,9 +94,13 @@ def totals(
     parts = [_local(*each) for each in zip(masks, offsets, ids, strict=True)]
     measured = all(part.weight_sum is not None for part in parts)
     sums = torch.stack([_as_vector(part) for part in parts]).sum(0) if parts else torch.zeros(4, dtype=torch.float64)
-    tokens, sequences, weight_sum, weight_count = sum_over_ranks(sums, group)
-    weights = (weight_sum, weight_count) if measured else (None, None)
-    return Totals(tokens.long(), sequences.long(), world_size(group), *weights)
+    observed = [each.observed for each in masks if isinstance(each, Correction) and each.observed]
+    sums = sum_over_ranks(torch.nn.functional.pad(sums, (0, 1), value=len(observed)), group)
+    tokens, sequences, weight_sum, weight_count, ranked = sums
+    weights = {"weight_sum": weight_sum, "weight_count": weight_count} if measured else {}
+    # Only a rank without masks has to read the sum, to learn that the others are about to gather.
+    cutoffs = step_cutoffs(observed, group) if observed or (not masks and ranked > 0) else {}
+    return Totals(tokens.long(), sequences.long(), world_size(group), **weights, cutoffs=cutoffs)
 
 
 def _local(part: Tensor | Correction, cu_seqlens: Any, episodes: EpisodeIds | None) -> Totals:
@@ -125,7 +131,7 @@ def checked_mismatch(
     mask: Tensor,
     old_logprobs: Tensor | None,
     staleness: Tensor | None,
-    totals: Totals | None,
+    route_drift: Tensor | None,
 ) -> Mismatch:
     check_tensor("logprobs", logprobs, logprobs)
     check_tensor("sampler_logprobs", sampler_logprobs, logprobs)
@@ -133,23 +139,46 @@ def checked_mismatch(
     check_tensor("mask", mask, logprobs)
     if old_logprobs is not None:
         check_tensor("old_logprobs", old_logprobs, logprobs)
+        if recipe.estimate_old:
+            raise ReplayError("estimate_old takes the place of old_logprobs. Leave them out (loss.anchor=auto).")
     if staleness is not None:
         check_tensor("staleness", staleness, logprobs, per_sequence=True)
     elif recipe.needs_staleness:
-        raise ReplayError("The Stale rule needs each token's age. Pass staleness=batch.staleness(current_version).")
-    if totals is not None and not isinstance(totals, Totals):
+        setting = "estimate_old" if recipe.estimate_old else "The Stale rule"
+        raise ReplayError(f"{setting} needs each token's age. Pass staleness=batch.staleness(current_version).")
+    if route_drift is not None:
+        check_tensor("route_drift", route_drift, logprobs, per_sequence=True)
+    elif recipe.needs_route_drift:
+        raise ReplayError(
+            "The RouteDrift rule needs route_drift=replay.scoring.route_drift(model, batch, scores), from scores with "
+            "routes=False."
+        )
+    return compare(logprobs, sampler_logprobs, advantages, mask, old_logprobs, staleness, route_drift)
+
+
+def _check_totals(recipe: Recipe, totals: Totals) -> None:
+    if not isinstance(totals, Totals):
         raise ReplayError(f"totals must be what replay.totals(masks) returns, but is a {type(totals).__name__}.")
-    if totals is not None and totals.weight_sum is None and recipe.needs_prepass:
-        setting = "normalize=True" if normalizes(recipe) else "shrink_denominator=True"
+    unseen = [part.name for part in rankings(recipe) if part.name not in totals.cutoffs]
+    if unseen or (totals.weight_sum is None and recipe.needs_prepass):
+        setting = unseen[0] if unseen else "normalize=True" if normalizes(recipe) else "shrink_denominator=True"
         raise ReplayError(
             f"{setting} depends on the ratios of the whole step, and totals has not seen this recipe's. Pass "
             "totals([replay.losses.correct(..., recipe=recipe) for each micro-batch]), or turn the setting off."
         )
-    return compare(logprobs, sampler_logprobs, advantages, mask, old_logprobs, staleness)
 
 
 @torch.no_grad()
-def apply_rules(recipe: Recipe, m: Mismatch, totals: Totals | None) -> Correction:
+def apply_rules(recipe: Recipe, measured: Mismatch, totals: Totals | None) -> tuple[Correction, Mismatch]:
+    """Also returns the mismatch as the parts saw it. Its metrics are of the one measured, never of an estimate."""
+    m = with_estimated_old(measured) if recipe.estimate_old else measured
+    observed = {}
+    if totals is None:
+        observed = {part: part.observe(m) for part in rankings(recipe)}
+        m = replace(m, cutoffs={part.name: part.cutoff(values) for part, values in observed.items()})
+    else:
+        _check_totals(recipe, totals)
+        m = replace(m, cutoffs=totals.cutoffs)
     weights = _weights(recipe, m)
     verdicts = {rule_name(rule): as_floats(_run(rule_name(rule), rule, m), m.live.dtype) for rule in recipe.reject}
     # Stays [B, 1], and so costs next to nothing, until a rule judges single tokens.
@@ -159,7 +188,7 @@ def apply_rules(recipe: Recipe, m: Mismatch, totals: Totals | None) -> Correctio
     keep = m.mask & kept.bool() if verdicts else m.mask
     ratio = m.live if recipe.weight is None else m.ratio_at(weight_level(recipe))
     scratch = torch.empty_like(m.live)
-    metrics = mismatch_metrics(m, scratch) + weight_metrics(m, weights, ratio, kept, scratch)
+    metrics = mismatch_metrics(measured, scratch) + weight_metrics(m, weights, ratio, kept, scratch)
     metrics += rejection_metrics(m, verdicts, kept)
 
     tokens, sequences = count(m.count(kept) if shrinks(recipe) else m.given)
@@ -171,7 +200,7 @@ def apply_rules(recipe: Recipe, m: Mismatch, totals: Totals | None) -> Correctio
         counts = Totals(tokens, sequences, 1, m.sequence_mean(weights).sum(), (m.lengths > 0).sum())
     if normalizes(recipe):
         weights = weights / mean_weight(counts if totals is None else totals)
-    return Correction(weights, keep, metrics, counts)
+    return Correction(weights, keep, metrics, counts, observed), m
 
 
 def mean_weight(step: Totals) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from replay.errors import ReplayError
 from replay.losses.checks import check_tensor
-from replay.losses.packing import Packing
+from replay.losses.packing import PER_SEQUENCE, Packing
 from replay.transfer import to_device
 from replay.values import brief
 
@@ -80,7 +80,7 @@ class EpisodeRows(Packing):
     def _join(self, name: str, values: Any) -> Tensor | None:
         if values is None:
             return None
-        check_tensor(name, values, self._mask, per_sequence=name in ("advantages", "staleness"))
+        check_tensor(name, values, self._mask, per_sequence=name in PER_SEQUENCE)
         per_token = (values[:, None] if values.ndim == 1 else values).expand(self._mask.shape)
         return _moved(per_token, self._source, self._target, self._joined)
 

@@ -1,7 +1,8 @@
-"""What the parts of a loss read. Masked slots are zeroed here, before anything takes an `exp`."""
+"""What the parts of a loss read and return. Masked slots are zeroed here, before anything takes an `exp`."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -81,6 +82,14 @@ class Mismatch:
     lengths: Tensor  # [B, 1], the live tokens of each sequence
     given: Tensor  # [B, 1], its tokens under the caller's mask, with or without a usable sampler logprob
     staleness: Tensor | None  # weight versions between sampling and now
+    has_old: bool = False  # whether `trainer_logprobs` are the old policy's
+    route_drift: Tensor | None = None  # each token holds its sequence's
+    cutoffs: Mapping[str, Tensor] = field(default_factory=dict)  # of the parts that rank the whole step
+
+    @property
+    def anchor_logprobs(self) -> Tensor:
+        """What the objective's ratio is taken against."""
+        return self.trainer_logprobs if self.has_old else self.sampler_logprobs
 
     def sequence_mean(self, values: Tensor) -> Tensor:
         """[B, 1], from values that are 0 where masked."""
@@ -110,6 +119,15 @@ class Tokens:
     advantages: Tensor  # [B, C] or [B, 1]
     mask: Tensor  # bool, the tokens that count
     members: LiveMembers | None  # both sides' probabilities over each token's support or top logprobs
+    cutoffs: Mapping[str, Tensor] = field(default_factory=dict)  # of the parts that rank the whole step
+
+
+class Surrogate(NamedTuple):
+    """`loss` has the gradient of `-A·r` (of `-A·log p` for REINFORCE) times `scale`. `clipped` marks hard bounds."""
+
+    loss: Tensor
+    scale: Tensor
+    clipped: Tensor
 
 
 @torch.no_grad()
@@ -120,6 +138,7 @@ def compare(
     mask: Tensor,
     old_logprobs: Tensor | None = None,
     staleness: Tensor | None = None,
+    route_drift: Tensor | None = None,
 ) -> Mismatch:
     dtype = torch.promote_types(logprobs.dtype, torch.float32)
     live = as_floats(mask, dtype)
@@ -130,36 +149,51 @@ def compare(
     mask, lengths = live.bool(), row_sum(live)
     current = clean_logprobs(logprobs, mask, dtype)
     trainer = current if old_logprobs is None else clean_logprobs(old_logprobs, mask, dtype)
-    raw_log_ratio = trainer - sampler
-    log_ratio = raw_log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
     advantages = with_token_axis(advantages).to(dtype)
     return Mismatch(
         logprobs=current,
-        trainer_logprobs=trainer,
         sampler_logprobs=sampler,
-        raw_log_ratio=raw_log_ratio,
-        log_ratio=log_ratio,
-        ratio=log_ratio.exp().mul_(live),
-        k3=log_ratio.expm1().sub_(log_ratio),
+        **_ratios(trainer, sampler, live),
         advantages=torch.where(lengths > 0 if advantages.shape[1] == 1 else mask, advantages, 0.0),
         mask=mask,
         live=live,
         lengths=lengths,
         given=given,
         staleness=None if staleness is None else torch.where(mask, with_token_axis(staleness).to(dtype), 0.0),
+        has_old=old_logprobs is not None,
+        route_drift=None if route_drift is None else torch.where(mask, with_token_axis(route_drift), 0.0),
     )
 
 
-def anchor(
-    logprobs: Tensor, anchor_logprobs: Tensor, advantages: Tensor, mask: Tensor, members: LiveMembers | None = None
-) -> Tokens:
-    """`anchor_logprobs` and `advantages` come from a `Mismatch`, so they are clean already."""
-    logprobs = clean_logprobs(logprobs, mask, anchor_logprobs.dtype)
-    anchor_logprobs = torch.where(mask, anchor_logprobs, 0.0)
+def with_estimated_old(m: Mismatch) -> Mismatch:
+    """Takes a logprob to have moved evenly since it was sampled, and the old policy to be one version back."""
+    assert m.staleness is not None
+    old = m.sampler_logprobs.lerp(m.logprobs, 1 - 1 / m.staleness.clamp(min=1))
+    return replace(m, **_ratios(old, m.sampler_logprobs, m.live), has_old=True)
+
+
+def _ratios(trainer: Tensor, sampler: Tensor, live: Tensor) -> dict[str, Any]:
+    raw_log_ratio = trainer - sampler
+    log_ratio = raw_log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
+    return {
+        "trainer_logprobs": trainer,
+        "raw_log_ratio": raw_log_ratio,
+        "log_ratio": log_ratio,
+        "ratio": log_ratio.exp().mul_(live),
+        "k3": log_ratio.expm1().sub_(log_ratio),
+    }
+
+
+def anchor(logprobs: Tensor, m: Mismatch, mask: Tensor, members: LiveMembers | None = None) -> Tokens:
+    """`logprobs` are those of `m`, with their gradient."""
+    logprobs = clean_logprobs(logprobs, mask, m.live.dtype)
+    anchor_logprobs = torch.where(mask, m.anchor_logprobs, 0.0)
     clamped = (logprobs.detach() - anchor_logprobs).abs() > MAX_LOG_RATIO
     logprobs = torch.where(clamped, logprobs.detach(), logprobs)
     log_ratio = (logprobs - anchor_logprobs).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
-    return Tokens(logprobs, anchor_logprobs, log_ratio, log_ratio.exp(), clamped, advantages, mask, members)
+    return Tokens(
+        logprobs, anchor_logprobs, log_ratio, log_ratio.exp(), clamped, m.advantages, mask, members, m.cutoffs
+    )
 
 
 def with_token_axis(values: Tensor) -> Tensor:

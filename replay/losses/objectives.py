@@ -4,23 +4,16 @@
 """
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from replay.errors import ReplayError
 from replay.losses.checks import AboveOne, Checked, NonNegative, Positive
-from replay.losses.inputs import MIN_TAIL, Tokens
+from replay.losses.inputs import MIN_TAIL, Surrogate, Tokens
+from replay.losses.ranking import M2PO
 from replay.losses.reductions import MAX_LOG_RATIO, row_sum
-
-
-class Surrogate(NamedTuple):
-    """`loss` has the gradient of `-A·r` (of `-A·log p` for REINFORCE) times `scale`. `clipped` marks hard bounds."""
-
-    loss: Tensor
-    scale: Tensor
-    clipped: Tensor
 
 
 @dataclass(frozen=True)
@@ -161,7 +154,16 @@ def _topk_divergences(t: Tokens) -> tuple[Tensor, Tensor]:
     return tv, kl
 
 
-OBJECTIVES = {"ppo": PPO, "reinforce": Reinforce, "gspo": GSPO, "cispo": CISPO, "sapo": SAPO, "dppo": DPPO, "ipo": IPO}
+OBJECTIVES = {
+    "ppo": PPO,
+    "reinforce": Reinforce,
+    "gspo": GSPO,
+    "cispo": CISPO,
+    "sapo": SAPO,
+    "dppo": DPPO,
+    "ipo": IPO,
+    "m2po": M2PO,
+}
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,8 @@ from replay.transfer import to_device
 if TYPE_CHECKING:
     from replay.logprobs import Members
 
+PER_SEQUENCE = ("advantages", "staleness", "route_drift")
+
 
 class Packing:
     """Where each token of an [N] or [1, N] tensor lies in [B, C], with one sequence to a row.
@@ -64,7 +66,7 @@ class Packing:
         if values.shape == self._packed_shape:
             tokens, slots = values.flatten()[: len(self._slots)], self._slots.to(values.device)
             return values.new_zeros(sequences * width).index_copy(0, slots, tokens).view(self._shape)
-        if name in ("advantages", "staleness") and values.shape in ((sequences,), (sequences, 1)):
+        if name in PER_SEQUENCE and values.shape in ((sequences,), (sequences, 1)):
             return values
         raise ReplayError(
             f"{name} has shape {list(values.shape)}, but the packed mask has {list(self._packed_shape)}, "

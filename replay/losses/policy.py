@@ -12,9 +12,9 @@ from replay.losses.aggregation import Totals, aggregate
 from replay.losses.checks import check_tensor
 from replay.losses.correction import Correction, apply_rules, checked_mismatch, mean_weight
 from replay.losses.episodes import EpisodeIds, EpisodeRows
-from replay.losses.inputs import MIN_TAIL, LiveMembers, Tokens, anchor, compare, live_members
+from replay.losses.inputs import MIN_TAIL, LiveMembers, Surrogate, Tokens, anchor, compare, live_members
 from replay.losses.measures import member_metrics, objective_metrics
-from replay.losses.objectives import ReferenceKL, Reinforce, Surrogate
+from replay.losses.objectives import ReferenceKL, Reinforce
 from replay.losses.recipe import Recipe, as_recipe, normalizes, shrinks
 from replay.losses.reductions import clean_logprobs, row_sum
 from replay.metrics import Metrics
@@ -55,6 +55,7 @@ def policy_loss(
     cu_seqlens: Tensor | Sequence[int] | None = None,
     episodes: EpisodeIds | None = None,
     episode_tokens: Tensor | None = None,
+    route_drift: Tensor | None = None,
 ) -> LossOutput:
     """A policy-gradient loss and its metrics. By default PPO, clipped at 0.2 against the sampler, as a token mean.
 
@@ -82,25 +83,26 @@ def policy_loss(
         episodes: [B] ids, read on the host, such as `batch.episodes`. Sequences with one id count as one sequence.
         episode_tokens: [B], in place of `episodes` where those are spread over several calls: the tokens under the
             masks of each sequence's whole episode. It needs `totals` that count episodes.
+        route_drift: [B], from `replay.scoring.route_drift`, for the `RouteDrift` rule.
     """
     recipe, packing = as_recipe(recipe), EpisodeRows(cu_seqlens, mask, episodes)
     logprobs, sampler_logprobs, mask = packing.rows(logprobs=logprobs, sampler_logprobs=sampler_logprobs, mask=mask)
-    advantages, staleness, entropy = packing.rows(advantages=advantages, staleness=staleness, entropy=entropy)
+    advantages, entropy = packing.rows(advantages=advantages, entropy=entropy)
+    extras = packing.rows(staleness=staleness, route_drift=route_drift)
     old_logprobs, ref_logprobs = packing.rows(old_logprobs=old_logprobs, ref_logprobs=ref_logprobs)
     (full_logprobs,), members = packing.rows(full_logprobs=full_logprobs), packing.members(members)
-    m = checked_mismatch(recipe, logprobs, sampler_logprobs, advantages, mask, old_logprobs, staleness, totals)
+    m = checked_mismatch(recipe, logprobs, sampler_logprobs, advantages, mask, old_logprobs, *extras)
     if members is not None:
         _check_members(members, logprobs)
     _check_anchor(recipe, old_logprobs, members)
     _check_reference(recipe, logprobs, ref_logprobs, full_logprobs)
     _check_entropy(recipe, logprobs, entropy)
-    correction = apply_rules(recipe, m, totals)
+    correction, m = apply_rules(recipe, m, totals)
     step = correction.counts if totals is None else totals
 
     t = anchor(
         logprobs,
-        m.sampler_logprobs if old_logprobs is None else m.trainer_logprobs,
-        m.advantages,
+        m,
         correction.keep if shrinks(recipe) else m.mask,
         None if members is None else live_members(members, m.mask, m.live.dtype),
     )
@@ -255,7 +257,7 @@ def _factor(recipe: Recipe, logprobs: Tensor, sampler_logprobs: Tensor, advantag
     candidates = logprobs.reshape(-1, 1)
     mask = torch.ones_like(candidates, dtype=torch.bool)
     m = compare(candidates, sampler_logprobs.reshape(-1, 1), advantages.reshape(-1, 1), mask)
-    t = anchor(candidates, m.sampler_logprobs, m.advantages, m.mask)
+    t = anchor(candidates, m, m.mask)
     surrogate = recipe.objective(t)
     assert isinstance(surrogate, Surrogate)
     factor = surrogate.scale * ~t.clamped

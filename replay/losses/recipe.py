@@ -11,10 +11,11 @@ from replay.errors import ReplayError
 from replay.losses.advantages import Method
 from replay.losses.aggregation import Aggregation
 from replay.losses.checks import Checked, NonNegative, Positive, check_choice
-from replay.losses.inputs import Level, Mismatch, Tokens
-from replay.losses.objectives import CISPO, DPPO, GSPO, IPO, OBJECTIVES, PPO, SAPO, ReferenceKL, Reinforce, Surrogate
+from replay.losses.inputs import Level, Mismatch, Surrogate, Tokens
+from replay.losses.objectives import CISPO, DPPO, GSPO, IPO, OBJECTIVES, PPO, SAPO, ReferenceKL, Reinforce
+from replay.losses.ranking import M2PO, Ranking, RouteDrift
 from replay.losses.rejection import RULES, Rule, Stale, allows_centering, rule_name
-from replay.losses.weights import CIS, WEIGHTS, Mask, Ratio, Truncate
+from replay.losses.weights import CIS, TOPR, VESPO, WEIGHTS, Mask, Ratio, Truncate
 
 _BUILT_IN_OBJECTIVES = tuple(OBJECTIVES.values())
 _HOMES = {"objective": _BUILT_IN_OBJECTIVES, "weight": (Ratio,), "reject": tuple(RULES.values())}
@@ -39,6 +40,7 @@ class Recipe(Checked):
     ratio_penalty: NonNegative = 0.0  # times `(log r)²`, a penalty for leaving the anchor
     entropy_bonus: NonNegative = 0.0  # times the entropy, which is subtracted
     advantages: Method = "grpo"  # the `method` for `group_advantages`; `policy_loss` does not read it
+    estimate_old: bool = False  # interpolate the old logprobs from each token's age, in place of a pass (A-3PO)
 
     def __post_init__(self) -> None:
         _check_parts(self)
@@ -46,6 +48,15 @@ class Recipe(Checked):
         super().__post_init__()
         if self.centering:
             _check_centering(self)
+        if self.needs_route_drift and self.shrink_denominator:
+            raise ReplayError(
+                "RouteDrift rejects only once the step is counted, so it cannot shrink the denominator. Set "
+                "shrink_denominator=False."
+            )
+        if self.needs_members and self.estimate_old:
+            raise ReplayError(
+                "Score centering and top-k DPPO take their ratio against the sampler. Unset estimate_old."
+            )
         if self.needs_members and self.needs_old_logprobs:
             raise ReplayError(
                 "Score centering and top-k DPPO take their ratio against the sampler, so a weight would count the "
@@ -56,7 +67,7 @@ class Recipe(Checked):
     def needs_old_logprobs(self) -> bool:
         """A weight beside an objective that has a ratio of its own."""
         has_ratio = isinstance(self.objective, _BUILT_IN_OBJECTIVES) and not isinstance(self.objective, Reinforce)
-        return has_ratio and self.weight is not None
+        return has_ratio and self.weight is not None and not self.estimate_old
 
     @property
     def needs_ref_logprobs(self) -> bool:
@@ -79,7 +90,12 @@ class Recipe(Checked):
 
     @property
     def needs_staleness(self) -> bool:
-        return any(isinstance(rule, Stale) for rule in self.reject)
+        return self.estimate_old or any(isinstance(rule, Stale) for rule in self.reject)
+
+    @property
+    def needs_route_drift(self) -> bool:
+        """From `replay.scoring.route_drift`, on scores with `routes=False`."""
+        return any(isinstance(rule, RouteDrift) for rule in self.reject)
 
     @property
     def needs_whole_episodes(self) -> bool:
@@ -94,7 +110,7 @@ class Recipe(Checked):
     @property
     def needs_prepass(self) -> bool:
         """A split step needs `totals` of every micro-batch's `correct(...)`, not of its mask."""
-        return normalizes(self) or shrinks(self)
+        return normalizes(self) or shrinks(self) or len(rankings(self)) > 0
 
     @property
     def ignores_zero_advantages(self) -> bool:
@@ -109,6 +125,11 @@ def normalizes(recipe: Recipe) -> bool:
 
 def shrinks(recipe: Recipe) -> bool:
     return recipe.shrink_denominator and len(recipe.reject) > 0
+
+
+def rankings(recipe: Recipe) -> list[Ranking]:
+    parts: tuple[object, ...] = (recipe.objective, *recipe.reject)
+    return [part for part in parts if isinstance(part, Ranking)]
 
 
 def weight_level(recipe: Recipe) -> Level:
@@ -142,7 +163,7 @@ def _check_centering(recipe: Recipe) -> None:
     objective = recipe.objective
     if (
         not isinstance(objective, _BUILT_IN_OBJECTIVES)
-        or isinstance(objective, GSPO)
+        or isinstance(objective, (GSPO, M2PO))
         or (isinstance(objective, DPPO) and objective.needs_members)
     ):
         raise ReplayError(
@@ -180,6 +201,11 @@ _PRESETS = {
     "mis": Recipe(weight=Mask(None, 3.0, level="sequence")),
     "icepop": Recipe(weight=Mask()),
     "cis": Recipe(weight=CIS()),
+    "vespo": Recipe(objective=Reinforce(), weight=VESPO()),
+    "topr": Recipe(objective=Reinforce(), weight=TOPR()),
+    "m2po": Recipe(objective=M2PO()),
+    "a3po": Recipe(objective=PPO(0.4, 0.4), weight=Mask(None, 5.0), estimate_old=True),
+    "rdc": Recipe(objective=PPO(0.2, 0.27, dual_clip=10.0), weight=Truncate(), reject=[RouteDrift()]),
 }
 PRESETS: Mapping[str, Recipe] = MappingProxyType(_PRESETS)
 

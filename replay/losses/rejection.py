@@ -12,6 +12,7 @@ from torch import Tensor
 
 from replay.losses.checks import Checked, NonNegative, Positive
 from replay.losses.inputs import Level, Mismatch
+from replay.losses.ranking import RouteDrift
 from replay.losses.reductions import row_max, row_sum, within
 
 Rule = Callable[[Mismatch], Tensor]
@@ -100,6 +101,7 @@ RULES = {
     "veto": Veto,
     "off_policy_sequence": OffPolicySequence,
     "stale": Stale,
+    "route_drift": RouteDrift,
 }
 
 
@@ -118,4 +120,4 @@ def allows_centering(rule: Rule) -> bool:
         return rule.level != "token"
     if isinstance(rule, _Divergence):
         return rule.scope != "token"
-    return isinstance(rule, (Veto, OffPolicySequence, Stale))
+    return isinstance(rule, (Veto, OffPolicySequence, Stale, RouteDrift))

@@ -1,7 +1,8 @@
 """Importance weights: functions of `x`, the trainer's probability over the sampler's. They carry no gradient."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from replay.errors import ReplayError
@@ -74,4 +75,32 @@ class CIS(Ratio):
         return m.ratio.minimum(1 + self.slope * (1 - m.trainer_logprobs.exp()).clamp(min=self.floor))
 
 
-WEIGHTS = {"ratio": Ratio, "truncate": Truncate, "clip": Clip, "mask": Mask, "cis": CIS}
+@dataclass(frozen=True)
+class VESPO(Ratio):
+    """`x^k·exp(λ·(1 - x))`, a bump that is 1 at `x = 1` and fades on both sides. `k` and `λ` follow A's sign."""
+
+    k_positive: NonNegative = 2.0
+    lambda_positive: Positive = 3.0
+    k_negative: NonNegative = 3.0
+    lambda_negative: Positive = 2.0
+    level: Level = field(default="sequence", kw_only=True)
+
+    def __call__(self, m: Mismatch) -> Tensor:
+        ratio = m.ratio_at(self.level)
+        positive = torch.xlogy(self.k_positive, ratio) + self.lambda_positive * (1 - ratio)
+        negative = torch.xlogy(self.k_negative, ratio) + self.lambda_negative * (1 - ratio)
+        return torch.where(m.advantages >= 0, positive, negative).exp()
+
+
+@dataclass(frozen=True)
+class TOPR(Ratio):
+    """1 where `A ≥ 0`, and `min(x, high)` elsewhere: imitate what was good, and push down only what is still likely."""
+
+    high: Positive = 1.0
+    level: Level = field(default="sequence", kw_only=True)
+
+    def __call__(self, m: Mismatch) -> Tensor:
+        return torch.where(m.advantages >= 0, 1.0, m.ratio_at(self.level).clamp(max=self.high))
+
+
+WEIGHTS = {"ratio": Ratio, "truncate": Truncate, "clip": Clip, "mask": Mask, "cis": CIS, "vespo": VESPO, "topr": TOPR}

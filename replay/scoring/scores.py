@@ -43,6 +43,7 @@ class _Forward(NamedTuple):
     width: int
     metrics: Metrics
     joined: _Joined | None
+    is_forced: bool
 
     def by_sequence(self, name: str, fill: int) -> Tensor | None:
         """A tensor of the routing run, lined up with the batch's `input_ids`."""
@@ -261,7 +262,8 @@ def _run_forward(
         metrics += run.metrics(to_device(plan.layout.tokens_per_slot(), output.device), group=group)
         if group is not None:  # now, so that reading a field of the scores is never a collective
             joined = _Joined(plan.layout.joined(run.routes), plan.layout.joined(run.disagreement))
-    return _Forward(output, plan, run, max(len(experience.tokens) for experience in experiences), metrics, joined)
+    width = max(len(experience.tokens) for experience in experiences)
+    return _Forward(output, plan, run, width, metrics, joined, forced is not None)
 
 
 def _routing(

@@ -17,6 +17,9 @@ RECIPES = {
     "centered_normalised": preset("score_centering", weight={"normalize": True}, reject=[losses.Veto(0.05)]),
     "shrinking_tokens": preset("dapo", reject=RULES, shrink_denominator=True, kl={"coef": 0.1}),
     "shrinking_sequences": preset("gspo", reject=RULES, shrink_denominator=True),
+    "ranked_twice": preset(
+        "m2po", weight={"name": "vespo", "normalize": True}, reject=[losses.RouteDrift(0.3, 2, [4]), losses.Veto(0.05)]
+    ),
     "penalised": preset(
         "cispo",
         weight=losses.Clip(0.9, 1.1, level="geometric"),
@@ -39,6 +42,7 @@ class MicroBatch:
     entropy: torch.Tensor
     staleness: torch.Tensor
     members: object
+    route_drift: torch.Tensor
 
     def loss(self, recipe, totals=None):
         extra = {"members": self.members, "ref_logprobs": self.ref_logprobs, "entropy": self.entropy}
@@ -54,7 +58,8 @@ class MicroBatch:
     def _call(self, function, recipe, **extra):
         old = self.old_logprobs if recipe.needs_old_logprobs else None
         tensors = self.logprobs, self.sampler_logprobs, self.advantages, self.mask
-        return function(*tensors, recipe=recipe, old_logprobs=old, staleness=self.staleness, **extra)
+        extra |= {"staleness": self.staleness, "route_drift": self.route_drift}
+        return function(*tensors, recipe=recipe, old_logprobs=old, **extra)
 
 
 def _map(record, function):
@@ -83,6 +88,7 @@ class Step:
         self.old_logprobs, self.ref_logprobs = (trainer * (0.2 * noise(*shape)).exp() for _ in range(2))
         self.advantages = noise(len(lengths))
         self.staleness = torch.randint(7, shape, generator=generator)
+        self.route_drift = noise(len(lengths)).sigmoid()
         self.mask = torch.arange(shape[1]) < torch.tensor(lengths)[:, None]
         self.mask[:, 4:6] = False
 
@@ -103,6 +109,7 @@ class Step:
             entropy=scored.entropy,
             staleness=self.staleness[at],
             members=scored.members,
+            route_drift=self.route_drift[rows],
         )
 
     def gradient(self, loss):

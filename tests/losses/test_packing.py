@@ -29,6 +29,7 @@ def packed(step, rows, recipe, tail=0, batch_axis=False):
         "entropy": scored.entropy,
         "members": scored.members,
         "advantages": step.advantages[at[0]] if batch_axis else step.advantages[rows],
+        "route_drift": step.route_drift[rows],
         "old_logprobs": arguments["old_logprobs"] if recipe.needs_old_logprobs else None,
         "cu_seqlens": F.pad(torch.tensor([step.lengths[row] for row in rows]).cumsum(0), (1, 0)).int(),
         "recipe": recipe,

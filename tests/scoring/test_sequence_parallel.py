@@ -90,7 +90,7 @@ CASES = {
     "flash, sinks, a window": Case(4, build=partial(tiny_model, "gpt_oss", sliding_window=4, **HEADS), wrap="flash"),
 }
 SLOW_CASES = {
-    **{name: Case(2, recipe) for name, recipe in PRESETS.items()},
+    **{name: Case(2, recipe, options={"routes": not recipe.needs_route_drift}) for name, recipe in PRESETS.items()},
     "experts": Case(2, EVERY_TERM, wrap="experts", rule={"load_balancing": 0.3}, data="mixed"),
     "reentrant": Case(4, wrap=lambda model: sharded(checkpointed(model, True)), rule={"load_balancing": 0.3}),
     "rebuilt support": Case(4, options={"rebuild_support": True}, data="no supports"),
@@ -128,6 +128,7 @@ def update(model, case, batches, sequence=None, data=None):
     rule = UpdateRule(case.recipe, case.options | {"sequence_group": sequence}, data_group=data, **case.rule)
     micros = [MicroBatch(each, torch.arange(len(each)).cos(), is_filler=not each.mask.any()) for each in batches]
     for micro in micros:
+        micro.staleness = torch.arange(len(micro.batch)) + 1
         micro.ref_logprobs = rule.reference_logprobs(model, micro.batch) if case.recipe.needs_ref_logprobs else None
         micro.batch, micro.old_logprobs = rule.old_policy(model, micro.batch, weights_will_move=True)
     denominators = rule.denominators(model, micros, replay.totals([each.mask for each in batches], group=data))

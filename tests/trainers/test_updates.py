@@ -50,6 +50,13 @@ def test_a_step_is_the_plain_policy_gradient(shop, tmp_path, setting):
     assert distance(tmp_path, shop.folder) > 0.01
 
 
+@pytest.mark.parametrize("preset", ["vespo", "topr", "m2po", "a3po", "rdc"])
+def test_without_mismatch_a_correction_changes_nothing(shop, tmp_path, preset):
+    settings = f"loss.preset={preset}", f"replay.routes={preset != 'rdc'}", "batch.micro_tokens=30"
+    run(tmp_path, *shop.recorded, *ONE_SGD_STEP, *settings)
+    assert_weights_are(tmp_path, after_one_plain_step(shop.model, shop.experiences))
+
+
 @pytest.mark.parametrize("accumulation", ["1", "4"])
 def test_the_launchers_accumulation_setting_does_not_scale_the_gradient(shop, tmp_path, monkeypatch, accumulation):
     monkeypatch.setenv("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", accumulation)

@@ -175,6 +175,8 @@ class LossConfig(Section):
     """Take rejected tokens out of the denominators."""
     centering: bool | None = None
     """Score centering. The sampler must record the logprobs of each support's members."""
+    estimate_old: bool | None = None
+    """Interpolate the old logprobs from each token's age, in place of a pass."""
     aggregation: str | None = None
     """How token losses are averaged, such as token-mean or seq-mean-token-mean."""
     max_length: int | None = None

@@ -27,7 +27,7 @@ _LOSS_SETTINGS = {
 _UNAVAILABLE = {
     "needs_members": "verl's rollouts hold neither supports nor top logprobs",
     "needs_staleness": "verl's batches do not say how old each token is",
-    "needs_prepass": "verl makes no pass for normalize=True or shrink_denominator=True",
+    "needs_prepass": "verl makes no pass for normalize=True, shrink_denominator=True, M2PO or RouteDrift",
     "needs_ref_logprobs": "verl adds the KL penalty itself: use actor.use_kl_loss",
     "needs_entropy": "verl adds the entropy bonus itself: use actor.entropy_coeff",
 }
