@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replay.diagnostics.remedies import Estimate, resamples
+from replay.diagnostics.remedies import Estimate
 from replay.diagnostics.report.runs import read_runs
 from trainers import load_config, train
 from trainers.tasks.cipher import prepare
@@ -99,7 +99,7 @@ def _series(folder: Path, settings: Sequence[str]) -> dict[str, list[float]]:
 
 
 def interval(values: np.ndarray, style: str = ".2f") -> str:
-    return Estimate.from_resamples(values.mean(), values[resamples(len(values))].mean(1)).text(style)
+    return Estimate.of_mean(values).text(style)
 
 
 def tables(results: Results) -> Iterator[str]:

@@ -46,13 +46,14 @@ class Enumeration:
 
     trainer: nn.Module
     sampler: nn.Module
+    served: nn.Module  # the sampler after the next push: the trainer's weights with the same numerical error
     top_p: float
     experiences: list[replay.Experience]
     probabilities: Tensor  # [N] float64, which add up to 1
     rewards: Tensor  # [N] float64
 
     def true_gradient(self, model: nn.Module) -> Tensor:
-        """Of the expected reward of `trainer` or `sampler`, under its own routes and its own top-p sets."""
+        """Of the expected reward of `trainer`, `sampler` or `served`, under its own routes and its own top-p sets."""
         return flat_gradient(expected_reward(model, self.top_p), model)
 
     def expected_gradient(self, recipe: Recipe | str, advantages: Tensor, **score_options: Any) -> Tensor:
@@ -86,10 +87,15 @@ def enumeration(seed: int = 0, *, noise: float = 0.0, stale_steps: int = 0, top_
         config = AutoConfig.for_model("qwen3_moe", **_SHAPE)
         # grouped_mm has no float64 kernel.
         trainer = AutoModelForCausalLM.from_config(config, experts_implementation="eager").double().eval()
-        sampler = copy.deepcopy(trainer)
-        for weight in sampler.parameters():
-            weight.data *= 1 + noise * torch.randn_like(weight)
-    optimizer = torch.optim.Adam(trainer.parameters(), STALE_RATE, maximize=True)
+        offsets = [weight.detach() * noise * torch.randn_like(weight) for weight in trainer.parameters()]
+
+    def pushed() -> nn.Module:
+        model = copy.deepcopy(trainer)
+        for weight, offset in zip(model.parameters(), offsets, strict=True):
+            weight.data += offset
+        return model
+
+    sampler, optimizer = pushed(), torch.optim.Adam(trainer.parameters(), STALE_RATE, maximize=True)
     for _ in range(stale_steps):
         expected_reward(trainer, top_p).backward()
         optimizer.step()
@@ -115,7 +121,8 @@ def enumeration(seed: int = 0, *, noise: float = 0.0, stale_steps: int = 0, top_
         )
 
     experiences = [experience(row) for row in possible.nonzero()[:, 0].tolist()]
-    return Enumeration(trainer, sampler, top_p, experiences, logprobs.sum(1).exp()[possible], REWARDS[possible])
+    probabilities = logprobs.sum(1).exp()[possible]
+    return Enumeration(trainer, sampler, pushed(), top_p, experiences, probabilities, REWARDS[possible])
 
 
 def logits_of(model: nn.Module) -> Tensor:

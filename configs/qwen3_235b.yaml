@@ -36,6 +36,7 @@ sampler:
 
 loss:
   preset: dapo
+  weight: truncate  # so the clip bounds the update, and not the mismatch: see docs/ablation.md
 
 batch:
   minibatches: 2

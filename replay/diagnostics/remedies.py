@@ -26,6 +26,10 @@ class Estimate:
         low, high = np.quantile(resampled, [0.025, 0.975]).tolist() if len(resampled) else (None, None)
         return cls(float(value), low, high)
 
+    @classmethod
+    def of_mean(cls, values: np.ndarray) -> "Estimate":
+        return cls.from_resamples(values.mean(), values[resamples(len(values))].mean(1))
+
     def text(self, style: str) -> str:
         value = f"{self.value:{style}}"
         return value if self.low is None else f"{value} [{self.low:{style}}, {self.high:{style}}]"

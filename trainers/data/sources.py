@@ -83,7 +83,7 @@ class OnlineSource:
         columns = set(tables[0].columns) & set(tables[-1].columns)
         self._sampling = Sampling(rollout.temperature, rollout.top_k, rollout.top_p, min_p=rollout.min_p)
         self.order = DataOrder(len(self._prompts), config, start.step, start.position, start.pending)
-        if start.step and config.sampler.kind == "embedded" and config.sampler.embedded.offset:
+        if 0 < start.step < config.steps and config.sampler.kind == "embedded" and config.sampler.embedded.offset:
             warn_once("sampler.embedded.offset is now scaled by the resumed weights, not by the initial ones.")
         self.sampler = build_sampler(
             config.sampler,
