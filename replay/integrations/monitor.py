@@ -1,5 +1,6 @@
 """`Monitor`: one call that sends a step's metrics to wandb and to a folder that `replay report` reads."""
 
+import json
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,11 +14,13 @@ from torch import Tensor
 
 from replay.diagnostics.report.layout import LOG_RATIO_KEY, PROFILES, was_measured
 from replay.diagnostics.report.runs import TOKENS_FILE, append_metrics
+from replay.diagnostics.report.settings import SETTINGS_FILE
 from replay.diagnostics.report.snapshot import Snapshot, take_snapshot
 from replay.diagnostics.text import Decode, ScoredTokens, decoder_of, token_texts
 from replay.distributed import rank
 from replay.errors import ReplayError
 from replay.integrations.wandb.log import RunLog, Watch, histogram, views
+from replay.io import write_atomically
 from replay.metrics import Metrics, Reduced
 from replay.rollouts import Batch, Experience
 from replay.scoring import Scores
@@ -78,6 +81,7 @@ class Monitor:
             raises an alert, and by `close`.
         commit: Close each wandb row at once. By default it stays open for others who pass the same `step=` to
             `wandb.log`, whose values wandb would otherwise drop.
+        settings: What the report opens with, as a dict that may be nested. Its key `model` names the model.
     """
 
     def __init__(
@@ -88,11 +92,13 @@ class Monitor:
         run: Any = None,
         views_every: int = 20,
         commit: bool = False,
+        settings: Mapping[str, Any] | None = None,
     ) -> None:
         if not isinstance(views_every, int | Integral) or views_every < 1:
             raise ReplayError(f"views_every must be a whole number of steps, at least 1, not {views_every!r}.")
         if tokenizer is not None and not callable(getattr(tokenizer, "decode", None)):
             raise ReplayError(f"tokenizer needs a decode(ids) method, which a {type(tokenizer).__name__} lacks.")
+        self._settings = None if settings is None else _as_json(settings)  # until the first step is written
         self._decode = decoder_of(tokenizer)
         self._folder = None if output_dir is None else Path(output_dir)
         self._run, self._commit = run, commit
@@ -156,6 +162,9 @@ class Monitor:
     def _write(self, number: int, metrics: Reduced) -> None:
         if self._folder is not None:
             append_metrics(self._folder, number, metrics)
+            if self._settings is not None:
+                write_atomically(self._folder / SETTINGS_FILE, self._settings)
+                self._settings = None
         step = self._merge(number, metrics)
         # A stand-in for what was not measured would be plotted as a perfect score, and would end an alert.
         measured = {key: value for key, value in metrics.items() if was_measured(key, step.metrics)}
@@ -200,6 +209,13 @@ class Monitor:
         if self._run_log is None or self._run_log.run is not run:
             self._run_log = RunLog(run, self._commit)
         return self._run_log
+
+
+def _as_json(settings: Mapping[str, Any]) -> str:
+    try:
+        return json.dumps({**settings}, indent=2, default=str) + "\n"
+    except (TypeError, ValueError) as error:
+        raise ReplayError(f"settings must be a dict with text as its keys, such as vars(args): {error}.") from error
 
 
 def _reduced(metrics: Mapping[str, float]) -> Reduced:

@@ -67,12 +67,12 @@ def url(service, dashboard):
     return dashboard("--entity", "team", "--project", "project")
 
 
-def test_it_creates_the_sections_in_the_order_one_debugs(service, url):
+def test_it_creates_the_sections_in_the_order_of_the_report(service, url):
     assert url.startswith(f"{APP}team/project?nw=")
-    names = ["Is it healthy?", "Where is the mismatch?", "What did the correction discard?", "Is it learning?"]
+    names = ["Is it learning?", "Is it healthy?", "Where is the mismatch?", "What did the correction discard?"]
     assert [section["name"] for section in service.sections()] == names
     assert "Noise (k3), healthy: at most 0.01" in [
-        panel["config"].get("chartTitle") for panel in service.sections()[0]["panels"]
+        panel["config"].get("chartTitle") for panel in service.sections()[1]["panels"]
     ]
 
 
@@ -117,6 +117,7 @@ def test_without_the_extra_it_says_what_to_install(monkeypatch, dashboard):
 
 def run_our_trainer(folder):
     settings = (*Workshop(folder).online, "steps=2", "wandb.mode=offline", f"output_dir={folder / 'run'}")
+    settings += ("sampler.embedded.precision=bf16",)  # The report leaves out the views of an exact sampler's rounding.
     train(load_config(None, [*settings, f"evaluation.prompts={folder / 'prompts.jsonl'}", "evaluation.every=1"]))
     page = Page(folder / "run" / "report.html")
     assert all((panel.value if isinstance(panel, View) else panel.title) in page.text for panel in PANELS)

@@ -5,13 +5,14 @@ A trace's `meta` is the index of its run, by which the page hides and shows runs
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import astuple
 from html import escape
 from typing import Any
 
 import numpy as np
 
 from replay.diagnostics.remedies import Estimate
-from replay.diagnostics.report.layout import Curve, Profile, is_share
+from replay.diagnostics.report.layout import Curve, Profile, denoised, is_share
 from replay.diagnostics.report.runs import Run
 from replay.diagnostics.report.snapshot import RouterMap
 from replay.diagnostics.text import visible
@@ -40,7 +41,7 @@ def colour(run_index: int) -> str:
 
 def curve(panel: Curve, runs: Sequence[Run]) -> Figure:
     traces = [
-        _line(index, run, run.series[key], dotted=key != panel.keys[0])
+        _line(index, run, key, dotted=key != panel.keys[0])
         for index, run in enumerate(runs)
         for key in panel.keys
         if key in run.series
@@ -70,7 +71,7 @@ def profile(panel: Profile, runs: Sequence[Run]) -> Figure:
         if buckets := panel.read(row):
             # The mean of a handful of tokens is often the tallest bar, and says the least.
             opacity = [0.3 if panel.tokens(row, label) < FEW_TOKENS - 0.5 else 1 for label in buckets]
-            bars = {"x": [*map(_label, buckets)], "y": [*buckets.values()]}
+            bars = {"x": [*map(_label, buckets)], "y": [denoised(panel.family, each) for each in buckets.values()]}
             traces.append(_trace(index, run, type="bar", **bars, marker={"color": colour(index), "opacity": opacity}))
     x_axis: dict[str, Any] = {"title": {"text": panel.axis}, "type": "category", "showgrid": False, "tickangle": 0}
     if panel.entry.labels:
@@ -140,7 +141,29 @@ def router_map(stored: RouterMap) -> Figure:
     return _figure([trace], x_axis, y_axis)
 
 
-def interval_bars(estimates: Mapping[str, Estimate]) -> Figure:
+def layer_misses(
+    layers: Sequence[int], missed: Sequence[float], rounding: Sequence[float], first: int | None
+) -> Figure:
+    """Bars for the server's misses, red from the `first` layer that parts, and a line for rounding's."""
+    colours = [_BOUND["color"] if first is not None and layer >= first else "#7ba4f0" for layer in layers]
+    line = {"color": "#0f172a", "width": 1.5, "dash": "dot"}
+    traces = [
+        {"type": "bar", "name": "server", "x": layers, "y": missed, "marker": {"color": colours}},
+        {"type": "scatter", "name": "rounding", "x": layers, "y": rounding, "line": line},
+    ]
+    x_axis = {"title": {"text": "layer"}, "type": "category", "showgrid": False, "nticks": 12}
+    y_axis = _value_axis("routing/disagreement")
+    return _figure(traces if layers else [], x_axis, y_axis, hovermode="x unified", bargap=0.3, barcornerradius=2)
+
+
+def interval_bars(estimates: Mapping[str, Estimate], key: str = "") -> Figure:
+    """Bars with their intervals. `key` names the metric whose rounding noise is left out."""
+    # JSON has no NaN, and one figure that does not parse would stop every plot on the page.
+    estimates = {
+        name: Estimate(*(part and denoised(key, part) for part in astuple(each)))
+        for name, each in estimates.items()
+        if all(math.isfinite(part or 0) for part in astuple(each))
+    }
     names, values = [*map(_plain, estimates)], [each.value for each in estimates.values()]
     errors = {
         "array": [0 if each.high is None else each.high - each.value for each in estimates.values()],
@@ -174,9 +197,10 @@ def _thinned(series: dict[int, float]) -> list[int]:
     return [steps[index] for index in sorted(kept)]
 
 
-def _line(index: int, run: Run, series: dict[int, float], *, dotted: bool) -> dict[str, Any]:
+def _line(index: int, run: Run, key: str, *, dotted: bool) -> dict[str, Any]:
+    series = run.series[key]
     steps = _thinned(series)
-    values = [_short(series[step]) if math.isfinite(series[step]) else None for step in steps]
+    values = [_short(denoised(key, series[step])) if math.isfinite(series[step]) else None for step in steps]
     line = {"color": colour(index), "width": 1.6, "dash": "dot" if dotted else "solid"}
     mode = "lines" if len(steps) > 15 else "lines+markers"
     return _trace(index, run, x=steps, y=values, mode=mode, line=line, marker={"size": 5})

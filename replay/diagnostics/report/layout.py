@@ -1,16 +1,25 @@
-"""The panels of the report and of the wandb workspace, in the order one debugs.
+"""The panels of the report and of the wandb workspace, in the order one reads them.
 
 This file only picks and orders keys. Their meanings, healthy ranges and buckets come from the metrics registry.
 """
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
+from functools import lru_cache
 
 from replay.metrics import REGISTRY, Entry, describe
 
 LOG_RATIO_KEY = "mismatch/log_ratio"
+# How far fp32's rounding alone moves a log ratio. k3 and KL go with its square.
+ROUNDING = 2e-5
+_NOISE_FLOORS = {
+    r"mismatch.*/k3.*|mismatch/support_kl": ROUNDING**2,
+    r"(mismatch|weight|discarded).*|check/gap|loss/anchor_k1": ROUNDING,
+    r"loss/.*": 1e-7,
+}
 
 
 @dataclass(frozen=True)
@@ -84,6 +93,18 @@ class ChartGroup:
     panels: tuple[Panel, ...]
 
 
+LEARNING = ChartGroup(
+    "Is it learning?",
+    "Entropy that collapses or a gradient norm that climbs often comes before reward falls.",
+    (
+        Curve("Reward", ("reward/mean",)),
+        Curve("Held-out reward", ("eval/reward",)),
+        Curve("Entropy", ("policy/entropy",)),
+        Curve("Completion length", ("rollout/length",)),
+        Curve("Gradient norm", ("train/grad_norm",)),
+        Curve("Loss", ("loss/total",)),
+    ),
+)
 HEALTH = ChartGroup(
     "Is it healthy?",
     "The ratio is the trainer's probability of a sampled token over the sampler's. Read k1 and k3 together.",
@@ -128,19 +149,7 @@ CORRECTION = ChartGroup(
         Curve("Tokens rejected", ("rejected/token_share",)),
     ),
 )
-LEARNING = ChartGroup(
-    "Is it learning?",
-    "Entropy that collapses or a gradient norm that climbs often comes before reward falls.",
-    (
-        Curve("Reward", ("reward/mean",)),
-        Curve("Held-out reward", ("eval/reward",)),
-        Curve("Entropy", ("policy/entropy",)),
-        Curve("Completion length", ("rollout/length",)),
-        Curve("Gradient norm", ("train/grad_norm",)),
-        Curve("Loss", ("loss/total",)),
-    ),
-)
-SECTIONS = (HEALTH, MISMATCH, CORRECTION, LEARNING)
+SECTIONS = (LEARNING, HEALTH, MISMATCH, CORRECTION)
 PANELS = tuple(panel for section in SECTIONS for panel in section.panels)
 PROFILES = tuple(panel for panel in PANELS if isinstance(panel, Profile))
 
@@ -155,6 +164,21 @@ def was_measured(key: str, metrics: Mapping[str, float]) -> bool:
     if section == "routing" and "disagreement" in name:
         return metrics.get("routing/replayed_share") != 0
     return section != "mismatch" or name.endswith("tokens") or metrics.get("mismatch/tokens") != 0
+
+
+def denoised(key: str, value: float) -> float:
+    """The key's neutral value where only rounding departs from it: an axis would blow that up into a trend."""
+    neutral, floor = _noise_floor(key)
+    return neutral if abs(value - neutral) < floor else value
+
+
+@lru_cache(maxsize=4096)
+def _noise_floor(key: str) -> tuple[float, float]:
+    """A learning rate, a share that is counted and a key of the user's have none: they may be as small as they like."""
+    entry = describe(key)
+    if entry is None or "share" in key:
+        return 0.0, 0.0
+    return entry.neutral, next((floor for keys, floor in _NOISE_FLOORS.items() if re.fullmatch(keys, key)), 0.0)
 
 
 def is_healthy(key: str, value: float) -> bool:
@@ -178,6 +202,7 @@ def is_share(key: str) -> bool:
 def as_text(key: str, value: float) -> str:
     if not math.isfinite(value):
         return "not finite"
+    value = denoised(key, value)
     if is_share(key):
         return f"{100 * value:.3g}%"
     if 1000 <= abs(value) < 1e9:

@@ -7,20 +7,25 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from torch.nn.utils.rnn import pad_sequence
 
 from replay.diagnostics.diagnosis import Diagnosis
-from replay.diagnostics.report import figures, layout
+from replay.diagnostics.gradient.effects import Effect, Gradient
+from replay.diagnostics.report import figures, layout, settings
 from replay.diagnostics.report.layout import MISMATCH, Curve, Panel, Profile, View, as_text, healthy_range
+from replay.diagnostics.report.learning import judge_learning
 from replay.diagnostics.report.runs import Run, read_runs
 from replay.diagnostics.report.snapshot import take_snapshot
 from replay.diagnostics.text import count, visible
 from replay.io import write_atomically
 from replay.losses import correct
 from replay.metrics import REGISTRY, Histogram, describe
+
+if TYPE_CHECKING:  # It brings the HTTP client.
+    from replay.diagnostics.probe import Probe
 
 _NOTES = {
     View.LOG_RATIOS: "Share of tokens by log ratio. The outer bins include everything beyond them.",
@@ -30,12 +35,24 @@ _NOTES = {
     View.WORST_TOKENS: "The largest gaps between sampler and trainer, each after the text that led to it.",
     View.COMPLETIONS: "Those with the worst tokens, then typical ones. Point at a token for its probabilities.",
 }
+_EFFECT_COLUMNS = {
+    "drift": ("Drift", ".2e"),
+    "gradient": ("Real gradient", ".2e"),
+    "drift_ratio": ("Drift / gradient", ".3f"),
+    "turn": ("Expected turn, degrees", ".1f"),
+    "batch_turn": ("Turn on this batch", ".1f"),
+}
+_DASH = "Sampling noise is removed from all but the last column. A dash: noise hides it, or no rewards differ."
+_FEWEST_FLAT_STEPS, _FP32_JITTER = 3, 1e-6
 _LOWER, _HIGHER = "239 68 68", "37 99 235"
 
 
 @dataclass(frozen=True)
 class Card:
-    """One panel of the page. `content` is a figure, or by each run's index the `field` of its snapshot, as tabs."""
+    """One panel of the page. `content` is a figure, or by each run's index a `field`, as tabs.
+
+    A card with a `constant` has that value throughout, and gets a few words instead of a plot.
+    """
 
     title: str
     note: str
@@ -45,6 +62,7 @@ class Card:
     keys: tuple[str, ...] = ()
     healthy: str = ""
     is_bad: bool = False
+    constant: str = ""
 
 
 # A section of the page: its title, its advice and its cards.
@@ -55,7 +73,15 @@ def write_report(run_dirs: Sequence[str | Path] | str | Path, path: str | Path) 
     """Write one HTML file with the runs overlaid, and return its path. The file needs no network to open."""
     runs = read_runs([run_dirs] if isinstance(run_dirs, str | Path) else run_dirs)
     blocks = [(section.title, section.advice, _cards(section.panels, runs)) for section in layout.SECTIONS]
-    return _write_page("training.html", path, runs, blocks, others=_other_cards(runs))
+    each = [run.settings for run in runs]
+    opening = {
+        "models": list(dict.fromkeys(filter(None, map(settings.model_name, each)))),
+        "headlines": settings.headlines(each),
+        "differing": settings.differing(each),
+        "setting_keys": list({key: None for one in each for key in one}),
+        "learning": list(map(judge_learning, runs)),
+    }
+    return _write_page("training.html", path, runs, blocks, others=_other_cards(runs), **opening)
 
 
 def _other_cards(runs: Sequence[Run]) -> dict[str, list[Card]]:
@@ -78,11 +104,12 @@ def _default_panel(key: str) -> Curve | Profile:
 def write_doctor_report(diagnosis: Diagnosis, path: str | Path) -> Path:
     """Write one HTML file and return its path. The file needs no network to open."""
     runs = [_as_run(diagnosis)]
-    # JSON has no NaN, and one figure that does not parse would stop every plot on the page.
-    remedies = [each for each in diagnosis.remedies if math.isfinite(each.k1.value + each.k3.value)]
     bars = [
-        Card("Bias (k1)", "", figures.interval_bars({each.name: each.k1 for each in remedies}), "half"),
-        Card("Noise (k3)", "", figures.interval_bars({each.name: each.k3 for each in remedies}), "half"),
+        Card(title, "", figures.interval_bars(estimates, key), "half")
+        for title, key, estimates in (
+            ("Bias (k1)", "mismatch/k1", {each.name: each.k1 for each in diagnosis.remedies}),
+            ("Noise (k3)", "mismatch/k3", {each.name: each.k3 for each in diagnosis.remedies}),
+        )
     ]
     advice = (
         "The mismatch left after replaying nothing, the recorded support, the recorded routes or both, and with the "
@@ -91,11 +118,47 @@ def write_doctor_report(diagnosis: Diagnosis, path: str | Path) -> Path:
     )
     scored = "everything recorded is replayed" if diagnosis.has_model else "the trainer's logprobs are the dump's"
     views = _cards([panel for panel in MISMATCH.panels if not isinstance(panel, Curve)], runs)
+    server = getattr(diagnosis, "server", None)
     blocks = [
-        ("What does each remedy remove?", advice, bars if remedies else []),
+        *([_server_block(server)] if server else []),
+        *([_gradient_block(diagnosis.gradient)] if diagnosis.gradient else []),
+        ("What does each remedy remove?", advice, bars),
         (MISMATCH.title, f"Here and in the figures at the top, {scored}.", views),
     ]
     return _write_page("doctor.html", path, runs, blocks, diagnosis=diagnosis)
+
+
+def _server_block(server: "Probe") -> Block:
+    columns = ([getattr(each, name) for each in server.layers] for name in ("layer", "missed", "rounding"))
+    layers, missed, rounding = columns
+    note = "The share of the server's experts that the trainer's router would not choose. Dotted: from rounding alone."
+    cards = [
+        Card("Settings", "", {0: server.rows}, "half", "table"),
+        Card("Missed experts", note, figures.layer_misses(layers, missed, rounding, server.first_layer), "half"),
+    ]
+    return "Does the server match?", f"{server.title}. {server.routes}", cards
+
+
+def _gradient_block(gradient: Gradient) -> Block:
+    def bars(field: str) -> figures.Figure:
+        return figures.interval_bars({each.name: got for each in gradient.effects if (got := getattr(each, field))})
+
+    def cells(effect: Effect) -> list[str]:
+        found = ((getattr(effect, field), style) for field, (_, style) in _EFFECT_COLUMNS.items())
+        return [effect.name, *("-" if estimate is None else estimate.text(style) for estimate, style in found)]
+
+    rows = [["", *(title for title, _ in _EFFECT_COLUMNS.values())], *map(cells, gradient.effects)]
+    turn = f"Degrees from the gradient of {gradient.reference}, noise included: what one update would see."
+    cards = [
+        Card("Drift", "The gradient of a constant reward. It is zero when nothing is wrong.", bars("drift"), "half"),
+        Card("Turn on this batch", turn, bars("batch_turn"), "half"),
+        Card("Each way of training", _DASH, {0: rows} if gradient.effects else {}, "full", "table"),
+    ]
+    advice = (
+        f"Measured on {count(gradient.parameters, 'parameter')} and {count(gradient.tokens, 'token')}, with 95% "
+        f"bootstrap intervals. The row named recipe is {gradient.recipe}."
+    )
+    return "What happens to the gradient?", advice, cards
 
 
 def _as_run(diagnosis: Diagnosis) -> Run:
@@ -126,10 +189,14 @@ def _card(panel: Panel, runs: Sequence[Run]) -> Card:
     if isinstance(panel, Curve):
         key, figure = panel.keys[0], figures.curve(panel, runs)
         is_bad = any(key in run.unhealthy for run in runs)
-        return Card(panel.title, panel.meaning, figure, keys=panel.keys, healthy=healthy_range(key), is_bad=is_bad)
+        looks: dict[str, Any] = {"healthy": healthy_range(key), "is_bad": is_bad, "constant": _constant(panel, figure)}
+        return Card(panel.title, panel.meaning, figure, keys=panel.keys, **looks)
     if isinstance(panel, Profile):
         note = f"A pale bar rests on fewer than {figures.FEW_TOKENS} tokens." if panel.entry.labels else ""
-        return Card(panel.title, note, figures.profile(panel, runs), keys=panel.keys)
+        figure = figures.profile(panel, runs)
+        return Card(panel.title, note, figure, keys=panel.keys, constant=_constant(panel, figure))
+    if panel in (View.LOG_RATIOS, View.WORST_TOKENS) and all(map(_only_rounds, runs)):
+        return Card(panel.value, "", {})
     if panel is View.LOG_RATIOS:
         return Card(panel.value, _NOTES[panel], figures.log_ratios(runs))
     if panel is View.PROBABILITIES:
@@ -137,6 +204,24 @@ def _card(panel: Panel, runs: Sequence[Run]) -> Card:
     field = panel.name.lower()
     tabs = {index: shown for index, run in enumerate(runs) if (shown := getattr(run.snapshot, field, None))}
     return Card(panel.value, _NOTES[panel], tabs, "wide" if panel is View.ROUTER_MAP else "full", field)
+
+
+def _constant(panel: Curve | Profile, figure: figures.Figure) -> str:
+    """The figure's one value, if a plot would add nothing to it."""
+    key, traces = panel.keys[0], figure.get("data", [])
+    values = {value for trace in traces for value in trace["y"]}
+    if not values or None in values or not math.isclose(min(values), value := max(values), rel_tol=_FP32_JITTER):
+        return ""
+    is_flat = isinstance(panel, Curve) and max(len(trace["y"]) for trace in traces) >= _FEWEST_FLAT_STEPS
+    return as_text(key, value) if is_flat or value == panel.entry.neutral else ""
+
+
+def _only_rounds(run: Run) -> bool:
+    if run.snapshot is None:
+        return True
+    worst, histogram = run.snapshot.worst_tokens, run.snapshot.log_ratios
+    gaps = [each.trainer - each.sampler for each in worst] + [histogram.quantile(q) for q in (0, 1) if histogram]
+    return all(abs(gap) < layout.ROUNDING for gap in gaps)
 
 
 def _write_page(template: str, path: str | Path, runs: Sequence[Run], blocks: list[Block], **context: Any) -> Path:
@@ -153,7 +238,9 @@ def _write_page(template: str, path: str | Path, runs: Sequence[Run], blocks: li
     )
     environment.globals.update(as_text=as_text, healthy_range=healthy_range, count=count, exp=_exp, tint=_tint)
     environment.globals.update(colour=figures.colour, router_figure=figures.router_map)
-    context |= {"runs": runs, "blocks": [block for block in blocks if block[2]]}
+    environment.globals.update(as_setting=settings.as_setting, describe=describe)
+    filled = [(title, advice, [card for card in cards if card.content]) for title, advice, cards in blocks]
+    context |= {"runs": runs, "blocks": [block for block in filled if block[2]]}
     assets = files(__package__) / "templates"
     scripts = [get_plotlyjs(), (assets / "report.js").read_text(encoding="utf-8")]
     page = environment.get_template(template).render(

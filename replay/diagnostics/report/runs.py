@@ -1,20 +1,24 @@
-"""A run folder: `metrics.jsonl`, one object per line with a `step`, and optionally `tokens.json`."""
+"""A run folder: `metrics.jsonl`, one object per line with a `step`, and optionally `tokens.json` and settings."""
 
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 from replay.diagnostics.report.layout import is_healthy, was_measured
+from replay.diagnostics.report.settings import Settings, read_settings
 from replay.diagnostics.report.snapshot import Snapshot
 from replay.errors import ReplayError, warn_once
 from replay.io import atomic_file
+from replay.metrics import describe
 
 METRICS_FILE = "metrics.jsonl"
 TOKENS_FILE = "tokens.json"
+# A metric that was out of range at this share of its steps needs attention, even if it ends in range.
+_OFTEN = 0.25
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +28,7 @@ class Run:
     name: str
     rows: dict[int, dict[str, float]]
     snapshot: Snapshot | None
+    settings: Settings = field(default_factory=dict)
 
     @cached_property
     def series(self) -> dict[str, dict[int, float]]:
@@ -43,6 +48,17 @@ class Run:
     def unhealthy(self) -> list[str]:
         """The keys whose latest value is outside their healthy range."""
         return [key for key in self.excursions if not is_healthy(key, self.latest[key])]
+
+    @cached_property
+    def needing_attention(self) -> list[str]:
+        """The keys that end out of range or often were, and those for which once is too often."""
+
+        def matters(key: str, steps: list[int]) -> bool:
+            entry, series = describe(key), self.series[key]
+            is_fault = (entry and entry.healthy == (None, 0)) or not all(math.isfinite(series[step]) for step in steps)
+            return is_fault or key in self.unhealthy or len(steps) >= _OFTEN * len(series)
+
+        return [key for key, steps in self.excursions.items() if matters(key, steps)]
 
     @cached_property
     def excursions(self) -> dict[str, list[int]]:
@@ -133,7 +149,7 @@ def _read_run(folder: Path, name: str) -> Run:
     if not rows:
         raise ReplayError(f"{folder / METRICS_FILE} is empty. Wait until the run has logged its first step.")
     tokens = folder / TOKENS_FILE
-    return Run(name, rows, Snapshot.load(tokens) if tokens.exists() else None)
+    return Run(name, rows, Snapshot.load(tokens) if tokens.exists() else None, read_settings(folder))
 
 
 def _parse_row(line: bytes) -> tuple[int, dict[str, float]]:

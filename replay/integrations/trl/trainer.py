@@ -18,6 +18,7 @@ from replay.integrations.trl.passes import ReplayedPass, fit, sampling_mask, war
 from replay.integrations.trl.rollouts import RolloutFunction
 from replay.integrations.trl.settings import Settings
 from replay.losses import Recipe, totals
+from replay.losses.recipe import as_recipe
 from replay.metrics import Metrics, Reduced, describe
 from replay.models.wrappers import text_config
 from replay.precision import avoid_cudnn_attention
@@ -40,6 +41,7 @@ _SHARED_KEYS = {
     "eval_reward": "eval/reward",
     "eval_completions/mean_length": "eval/length",
 }
+_REPORTED_SETTINGS = ("learning_rate", "num_generations", "temperature", "top_k", "top_p", "beta", "use_vllm")
 # What TRL's own loss logs, so that existing dashboards keep these curves.
 _TRL_NAMES = {
     "entropy": "policy/entropy",
@@ -112,13 +114,16 @@ class ReplayGRPOTrainer(GRPOTrainer):
         self._sampler, self._score_options = sampler, _checked_options(score_options, recipe is not None)
 
         def engine_options() -> dict[str, Any]:
-            is_recorded = (has_tools or not has_source) and self._replays_routes()
+            compares_routes = recipe is not None and as_recipe(recipe).needs_route_drift
+            is_recorded = (has_tools or not has_source) and (compares_routes or self._replays_routes())
             return {"enable_return_routed_experts": True} if is_recorded else {}
 
         with generation.colocated_engine_with(engine_options):
             super().__init__(*args, rollout_func=self._rollouts, **kwargs)
         self.recipe = None if recipe is None else settings.reconciled(recipe, self.args)
-        self.monitor = Monitor(tokenizer=self._tokenizer, output_dir=self.args.output_dir)
+        shown = {"model": self.model.config.name_or_path, "recipe": self.recipe or self.args.loss_type}
+        shown |= self._score_options | {name: getattr(self.args, name, None) for name in _REPORTED_SETTINGS}
+        self.monitor = Monitor(tokenizer=self._tokenizer, output_dir=self.args.output_dir, settings=shown)
         self._to_monitor = MonitorCallback(self.monitor)
         # First, or wandb's callback would write its next row over the monitor's.
         self.callback_handler.callbacks.insert(0, self._to_monitor)

@@ -46,9 +46,10 @@ def test_the_layout_names_only_keys_of_the_registry():
         assert set(keys) <= REGISTRY.keys(), panel
 
 
-def test_sections_come_in_the_order_one_debugs_with_every_view(report):
+def test_sections_come_in_order_with_learning_first_and_every_view(report):
     text = report[0].text
     assert sorted(SECTIONS, key=lambda section: text.rindex(section.title)) == list(SECTIONS)
+    assert next(iter(report[0].figures)) == "Reward"
     assert all(view.value in text for view in View)
 
 
@@ -118,10 +119,16 @@ def test_the_page_refers_to_nothing_outside_itself(report):
 
 
 def test_the_summary_tells_lasting_trouble_from_passing_trouble(tmp_path):
-    rows = [{"step": 1, "mismatch/k1": 0.5, "a": 1}, {"step": 2, "mismatch/k1": 0.0, "a": None}]
-    text = Page(write_report(write_rows(tmp_path, *rows), tmp_path / "r.html")).text
-    assert "ends with 1 metric out of range: a\n" in text
-    assert "mismatch/k1 -0.01 to 0.01 0 1 of 2 1 1" in " ".join(text.split())
+    rows = [
+        {"step": step, "mismatch/k1": 0.5 * (step == 1), "mismatch/k3": 0.5 * (step < 5), "a": None if step > 9 else 1}
+        | {"train/skipped_updates": int(step == 2)}
+        for step in range(1, 11)
+    ]
+    text = " ".join(Page(write_report(write_rows(tmp_path, *rows), tmp_path / "r.html")).text.split())
+    assert "3 metrics need attention a ends at not finite, and should be finite." in text
+    assert "mismatch/k3 was out of range at 4 of 10 steps, and should be at most 0.01." in text
+    assert "train/skipped_updates was out of range at 1 of 10 steps" in text
+    assert "mismatch/k1 was" not in text and "mismatch/k1 -0.01 to 0.01 0 1 of 10 1 1" in text
 
 
 def test_a_long_run_is_thinned_but_keeps_its_spike(tmp_path):
