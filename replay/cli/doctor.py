@@ -18,10 +18,16 @@ FINDINGS = 1
 
 
 def doctor(
-    rollouts: Annotated[list[Path], typer.Argument(metavar="ROLLOUTS...", help="Files, folders or globs.")],
+    rollouts: Annotated[
+        list[Path] | None, typer.Argument(metavar="ROLLOUTS...", help="Files, folders or globs. Optional with --url.")
+    ] = None,
     model: Annotated[
         str | None,
         typer.Option(metavar="NAME_OR_PATH", help="Hub name, checkpoint or LoRA adapter. Without it, the data alone."),
+    ] = None,
+    url: Annotated[
+        str | None,
+        typer.Option(metavar="http://HOST:PORT", help="Sample from this vLLM or SGLang, on the rollouts' prompts."),
     ] = None,
     revision: Annotated[str | None, typer.Option(help="The model's branch, tag or commit on the hub.")] = None,
     dtype: Annotated[
@@ -34,6 +40,17 @@ def doctor(
         typer.Option(min=1, help="Sample down to this many. [default: 65536; 4096 for a real model on a CPU]"),
     ] = None,
     routes: Annotated[bool, typer.Option(help="Use the recorded routes.")] = True,
+    gradient: Annotated[
+        bool, typer.Option("--gradient", help="Also measure what the mismatch does to the gradient.")
+    ] = False,
+    recipe: Annotated[
+        str | None,
+        typer.Option(help="Your loss, for --gradient: a preset, or '{preset: dapo, weight: truncate}'. Default: ppo."),
+    ] = None,
+    parameters: Annotated[
+        str | None,
+        typer.Option(metavar="REGEX", help="The names that --gradient differentiates. Default: the last 4 layers."),
+    ] = None,
     temperature: options.Temperature = None,
     top_k: options.TopK = None,
     top_p: options.TopP = None,
@@ -58,6 +75,14 @@ def doctor(
         raise ReplayError(f"--html takes the name of a file, and {html} is a folder.")
     if model is None and (revision or trust_remote_code or (dtype, device) != ("auto", "auto")):
         raise ReplayError("--revision, --dtype, --device and --trust-remote-code describe a model. Pass --model too.")
+    if not rollouts and url is None:
+        raise ReplayError("Give ROLLOUTS to examine, or --url to sample from a server.")
+    if url is not None and (model is None or gradient):
+        raise ReplayError("--url compares a server with --model. Pass that, and leave --gradient for rollouts.")
+    if not gradient and (recipe, parameters) != (None, None):
+        raise ReplayError("--recipe and --parameters say which gradient to measure. Pass --gradient too.")
+    with located("--recipe"):
+        study: dict[str, Any] = {"gradient": gradient, "recipe": recipe and _recipe(recipe), "parameters": parameters}
     sampling = options.sampling_from(temperature, top_k, top_p, min_p)
     source: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
     avoid_cudnn_attention()
@@ -66,18 +91,37 @@ def doctor(
         progress("Reading the rollouts")
         with located("--model"):
             config = None if model is None else load_config(model, **source)
-        reader = Reader(rollouts, config, sampling, logprob_kind, (), skip_bad, max_record_bytes, uneven_routes=True)
-        experiences = reader.load()
+        reading = (config, sampling, logprob_kind, (), skip_bad, max_record_bytes)
+        experiences = Reader(rollouts, *reading, uneven_routes=True).load() if rollouts else ()
         loaded = {"model": None} if model is None else _load(model, dtype, device, source, progress)
-        diagnosis = diagnostics.doctor(
-            **loaded, rollouts=experiences, max_tokens=max_tokens, routes=routes, progress=progress
-        )
+        given = {**loaded, "rollouts": experiences, "max_tokens": max_tokens, "routes": routes, "progress": progress}
+        if url is None:
+            diagnosis = diagnostics.doctor(**given, **study, stop_early=max_tokens is None)
+        else:
+            from replay.diagnostics.probe import probe_server
+
+            diagnosis = probe_server(**given, url=url, sampling=sampling)
     print(json.dumps(diagnosis.to_dict(), indent=2) if as_json else diagnosis)
     if html is not None:
         from replay.diagnostics.report import write_doctor_report
 
         print(printable(f"Wrote {write_doctor_report(diagnosis, html)}"), file=sys.stderr)
     raise typer.Exit(FINDINGS if diagnosis.findings else 0)
+
+
+def _recipe(text: str) -> Any:
+    """A preset's name, or YAML with the arguments of `replay.losses.preset`."""
+    import yaml
+
+    from replay.losses import preset
+
+    try:
+        given = yaml.safe_load(text)
+    except yaml.YAMLError as error:
+        raise ReplayError(f"It is neither a preset's name nor YAML: {error}") from None
+    if not isinstance(given, dict):
+        return preset(text)
+    return preset(given.pop("preset", "ppo"), **{str(key): value for key, value in given.items()})
 
 
 def _load(

@@ -213,5 +213,9 @@ def _verdict(diagnosis: Diagnosis) -> Iterator[str]:
     elif not diagnosis.has_model:
         yield "No finding in the data alone. Pass --model to check the sampling settings, the routes and the weights."
     elif not diagnosis.undecided:
-        yield "Healthy: no finding. With everything recorded replayed, the mismatch is no more than rounding."
+        examined, total = len(diagnosis.samples), diagnosis.total_sequences
+        where = f" in {examined:,} of {total:,} sequences" if examined < total else ""
+        yield paragraph(
+            f"Healthy: no finding{where}. With everything recorded replayed, the mismatch is no more than rounding."
+        )
     yield from map(paragraph, diagnosis.undecided)

@@ -77,13 +77,20 @@ class Probe:
             return f"No layer of {len(self.layers)} was found to part from the trainer's routes by more than rounding."
         return f"Routes first part from the trainer's at layer {self.first_layer}."
 
+    @property
+    def title(self) -> str:
+        return f"{self.engine} at {self.url}" + (f" serves {self.model!r}" if self.model else "")
+
+    @property
+    def rows(self) -> list[tuple[str, str, str, str]]:
+        """The settings as a table, under its headings."""
+        found = [(each.name, each.server_text, each.model_text, "differs" * each.differs) for each in self.settings]
+        return [("setting", "server", "model", ""), *found]
+
     def __str__(self) -> str:
-        rows = [("setting", "server", "model", "")]
-        rows += [(each.name, each.server_text, each.model_text, "differs" * each.differs) for each in self.settings]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        table = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        title = f"{self.engine} at {self.url}" + (f" serves {self.model!r}" if self.model else "")
-        return visible("\n".join([title, *table, self.routes]))
+        widths = [max(map(len, column)) for column in zip(*self.rows, strict=True)]
+        table = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in self.rows]
+        return visible("\n".join([self.title, *table, self.routes]))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -156,7 +163,8 @@ def probe_server(
     found = {each.name: getattr(diagnosis, each.name) for each in fields(diagnosis)}
     found["findings"] = (*setting_findings(settings), *filter(None, [parting]), *diagnosis.findings)
     found["notes"] = (*unreported, *notes, *diagnosis.notes)
-    probe = Probe(engine, config.server.urls[0], served, settings, layers, parting and parting.details["layer"])
+    first_layer = parting.details["layer"] if parting else None
+    probe = Probe(engine, config.server.urls[0], served, settings, layers, first_layer)
     return ServerDiagnosis(**found, server=probe)
 
 

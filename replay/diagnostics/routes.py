@@ -220,13 +220,13 @@ class _Scan:
         candidates = torch.cat([self.by_layer(), *together], dim=1)
         is_free = torch.ones(len(candidates), 1, dtype=torch.bool)
         while True:
-            evidence, start, end = _best_stretch(candidates, is_free)
+            evidence, start, end = best_stretch(candidates, is_free)
             if evidence < threshold - DECISIVE / 2:
                 return
             layers = self._guilty_layers(start, end)
             # The rate that it really has places its edges more sharply than the one that found it.
             missed, usual, _ = self._rates(slice(start, end), layers)
-            _, start, end = _best_stretch(self.by_token(max(missed / usual, _STALE_FACTORS[0]), layers), is_free)
+            _, start, end = best_stretch(self.by_token(max(missed / usual, _STALE_FACTORS[0]), layers), is_free)
             is_free[start:end] = False
             yield self.span(key, start, end, layers, is_proven=evidence >= threshold)
 
@@ -265,7 +265,7 @@ class _Scan:
         return values[:, layers & (values[2] > 0)].mean(dim=1).tolist()
 
 
-def _best_stretch(evidence: Tensor, is_free: Tensor) -> tuple[float, int, int]:
+def best_stretch(evidence: Tensor, is_free: Tensor) -> tuple[float, int, int]:
     """The largest sum over consecutive free positions in any column of `evidence` [T, columns], its start and end."""
     # A slight cost keeps positions without evidence off a stretch's ends.
     totals = torch.where(is_free, evidence.double() - 1e-6, -1e6).cumsum(dim=0)

@@ -1,6 +1,6 @@
 """Compare the settings that a server reports with the model's.
 
-vLLM reports its whole config, but only in development mode. SGLang reports its flags, and not its checkpoint's config.
+Both engines report their flags, vLLM only in development mode. Neither reports its checkpoint's config.
 """
 
 import json
@@ -55,27 +55,29 @@ def read_settings(client: Client, kind: str, model: nn.Module) -> tuple[str, Any
     if kind == "vllm":
         engine, config = "vLLM", get(info, "vllm_config")
         flags, cache = get(config, "model_config"), get(get(config, "cache_config"), "cache_dtype")
-        name, rope = get(flags, "model"), _rope(_as_dict(get(flags, "hf_text_config") or get(flags, "hf_config")))
-        is_whole, why = flags is not None, "It reports its config at /server_info, with VLLM_SERVER_DEV_MODE=1."
+        name, overrides = get(flags, "model"), get(flags, "hf_overrides")
     else:
         engine, flags, cache = "SGLang", info, get(info, "kv_cache_dtype")
-        name, rope = get(info, "model_path"), _rope(_as_dict(get(info, "json_model_override_args")))
-        is_whole, why = False, "It reports its flags, and not the config.json of its checkpoint."
+        name, overrides = get(info, "model_path"), get(info, "json_model_override_args")
 
     stock, method, dtype = language_model(model), get(flags, "quantization"), get(flags, "dtype", "auto")
     own_method = get(get(stock.config, "quantization_config"), "quant_method")
     own_method = getattr(own_method, "value", own_method)
     # An engine names a method after its kernel, as in awq_marlin.
     is_same = str(own_method) in str(method) if own_method and method else own_method == method
-    knows_method = is_whole or method is not None
+    # vLLM names its checkpoint's method too, and SGLang only its flag's.
+    knows_method = method is not None or (kind == "vllm" and flags is not None)
     settings = (
-        *_compare_rope(rope, _rope(text_config(model).to_dict()), is_whole and bool(rope)),
+        *_compare_rope(_rope(_as_dict(overrides)), _rope(text_config(model).to_dict())),
         Setting("quantisation", method, own_method, knows_method and not is_same, knows_method),
         Setting("kv_cache_dtype", cache, None, cache not in (None, *_UNQUANTISED_CACHES), cache is not None),
         # Half precision on one side alone is the usual set-up, and the yardstick allows for it.
         Setting("dtype", _dtype(dtype), _dtype(stock.dtype), False, dtype != "auto"),
     )
     hidden = ", ".join(each.name for each in settings if not each.is_reported)
+    why = "It reports its flags, and not the config.json of its checkpoint."
+    if kind == "vllm" and flags is None:
+        why = "It reports its flags at /server_info, with VLLM_SERVER_DEV_MODE=1."
     notes = [f"{engine} does not report {hidden}, so only its samples can show a difference there. {why}"]
     return engine, name, settings, notes if hidden else []
 
@@ -105,12 +107,10 @@ def _details(settings: Sequence[Setting]) -> dict[str, Any]:
     return {each.name: {"server": each.server, "model": each.model} for each in settings}
 
 
-def _compare_rope(served: Mapping[str, Any], own: Mapping[str, Any], is_whole: bool) -> Iterator[Setting]:
-    """Where the server's config `is_whole`, a key that it lacks is unset. Otherwise it is unknown."""
+def _compare_rope(served: Mapping[str, Any], own: Mapping[str, Any]) -> Iterator[Setting]:
     for key in {**own, **served}:
-        default, is_reported = _ROPE_DEFAULTS.get(key.rpartition(".")[2]), is_whole or key in served
-        theirs, ours = served.get(key, default if is_whole else None), own.get(key, default)
-        yield Setting(f"rope.{key}", theirs, ours, is_reported and theirs != ours, is_reported)
+        theirs, ours = served.get(key), own.get(key, _ROPE_DEFAULTS.get(key.rpartition(".")[2]))
+        yield Setting(f"rope.{key}", theirs, ours, key in served and theirs != ours, key in served)
 
 
 def _rope(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -130,10 +130,10 @@ def _rope(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _as_dict(value: Any) -> dict[str, Any]:
-    """SGLang gives its overrides as JSON text. vLLM gives a config as Python prints it: a class name, then JSON."""
+    """SGLang gives its overrides as JSON text."""
     if isinstance(value, str):
         with suppress(ValueError):
-            value = json.loads(value[value.find("{") :])
+            value = json.loads(value)
     return value if isinstance(value, dict) else {}
 
 

@@ -283,7 +283,12 @@ class FakeVllm(FakeServer):
 
     def _server_info(self):
         config = {
-            "model_config": {"quantization": self.info.get("quantization"), "logprobs_mode": self.logprobs_mode},
+            "model_config": {
+                "quantization": self.info.get("quantization"),
+                "hf_overrides": self.info.get("hf_overrides", {}),
+                "logprobs_mode": self.logprobs_mode,
+            },
+            "cache_config": {"cache_dtype": self.info.get("kv_cache_dtype", "auto")},
             "lora_config": (self.adapter_rank and {"max_lora_rank": self.adapter_rank, "target_modules": None}) or None,
             "weight_transfer_config": self.backend and {"backend": self.backend},
         }

@@ -185,7 +185,7 @@ def could_be_drawn_from(table: Table, hypothesis: Hypothesis) -> bool:
     return bool((logprobs.gather(1, table.sampled) - expected).sum().abs() <= _PLAUSIBLE_DEVIATIONS * variance.sqrt())
 
 
-def find_narrowing(table: Table) -> tuple[str, float, float] | None:
+def find_narrowing(table: Table, threshold: float = DECISIVE) -> tuple[str, float, float] | None:
     """Look for truncation or a lower temperature in tokens that were declared untruncated.
 
     Returns the setting, its value, and how much likelier that makes the tokens, in nats.
@@ -202,4 +202,4 @@ def find_narrowing(table: Table) -> tuple[str, float, float] | None:
     top_k = top_k if top_k <= (table.counts == 1).sum(dim=1).min() else round(1.1 * top_k)
     candidates = [("top_k", top_k), ("top_p", min(top_p, 1.0)), *(("temperature_factor", each) for each in _COLDER)]
     ratios = torch.tensor([preference(table, _AS_REQUESTED.changed(**{name: value})) for name, value in candidates])
-    return (*candidates[int(ratios.argmax())], float(ratios.max())) if ratios.max() >= DECISIVE else None
+    return (*candidates[int(ratios.argmax())], float(ratios.max())) if ratios.max() >= threshold else None

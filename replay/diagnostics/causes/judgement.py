@@ -8,10 +8,10 @@ from replay.diagnostics.causes.hypothesis import find_narrowing
 from replay.diagnostics.causes.passes import Pass, table_of
 from replay.diagnostics.causes.repair import Repair
 from replay.diagnostics.causes.rounding import TOLERANCE, Residuals, Rounding
-from replay.diagnostics.causes.search import explain, fitted_kind
-from replay.diagnostics.causes.table import Table, assumed_sampling
+from replay.diagnostics.causes.search import explain, fitted_kind, has_close_rival
+from replay.diagnostics.causes.table import assumed_sampling
 from replay.diagnostics.diagnosis import Cause, Finding
-from replay.diagnostics.routes import Span
+from replay.diagnostics.routes import DECISIVE, Span
 from replay.diagnostics.text import count, some
 from replay.rollouts import Experience, Sampling
 
@@ -31,7 +31,7 @@ class Judgement:
         samples, table = {key: each.experience for key, each in own.items()}, table_of(repair.scored)
         explained = explain(table, rounding)
         self._samples, self._repair, self._rounding = samples, repair, rounding
-        self._residuals = Residuals(table, explained, rounding)
+        self._table, self._explained, self._residuals = table, explained, Residuals(table, explained, rounding)
         self._proven = [span for span in repair.spans if span.is_proven]
         self._suspects = sorted({span.sample for span in self._proven})
         self._misled = _misled_by_routes(list(samples), self._residuals, Residuals(table_of(own), explained, rounding))
@@ -44,7 +44,8 @@ class Judgement:
         findings = [finding for case in cases for finding in wording.logprob_findings(case)]
         findings += wording.rearrangement_findings(repair, samples, recorded)
         findings += (remainder := list(self._remainder()))
-        self.findings = _one_for_each_cause(findings or self._findings_from_draws(table))
+        self.findings = _one_for_each_cause(findings or self._findings_from_draws(DECISIVE))
+        self._rests_on_draws = not findings
 
         self.kinds: dict[int, str | None] = {}
         for case in cases:
@@ -54,6 +55,29 @@ class Judgement:
         if not self.findings and any(self.kinds[key] is None and is_ambiguous(each) for key, each in samples.items()):
             undecided.append("Too few tokens to tell whether the logprobs are raw, tempered or processed.")
         self.undecided = tuple(dict.fromkeys(undecided))
+
+    def is_settled(self, share: float) -> bool:
+        """Whether these samples, a `share` of all, speak for the rest: they tell one story, and it is no close call.
+
+        A fault in only some of them is never settled, because the finding has to name the others that have it.
+        """
+        repair, keys, details = self._repair, list(self._samples), {each.cause: each.details for each in self.findings}
+        routed = [key for key, each in self._samples.items() if each.routed_experts is not None]
+        moves = {
+            (tuple(repair.orders.get(key, ())), key in repair.shifts and repair.shifts[key].offset) for key in routed
+        }
+        if self.undecided or len(self._explained) > 1 or len(moves) > 1 or "routes_span" in details:
+            return False
+        if "weights_differ" in details:
+            return len(details["weights_differ"]["samples"]) == len(keys) and self._logprobs.is_above(TOLERANCE)
+        return (
+            self._logprobs.is_below(TOLERANCE)
+            and not repair.spans
+            and not any(self._residuals.excess([key]).is_above(TOLERANCE) for key in keys)
+            and not has_close_rival(self._table, next(iter(self._explained)), self._rounding)
+            # The evidence in the draws grows with their number.
+            and not (self._rests_on_draws and any(self._findings_from_draws(share * DECISIVE)))
+        )
 
     def _remainder(self) -> Iterator[Finding]:
         spans, logprobs, differing = self._spans, self._logprobs, self._differing()
@@ -102,11 +126,11 @@ class Judgement:
         others = self._residuals.excess(sorted(set(self._witnesses) - set(chosen)))
         return self._witnesses if chosen and others.ratio > TOLERANCE else chosen
 
-    def _findings_from_draws(self, table: Table) -> Iterator[Finding]:
+    def _findings_from_draws(self, threshold: float) -> Iterator[Finding]:
         drawn = [key for key, each in self._samples.items() if each.sampling is None or not each.sampling.greedy]
-        rows = table.of(drawn)
+        rows = self._table.of(drawn)
         rows = rows[~rows.truncated].distinct()
-        if narrowing := find_narrowing(rows):
+        if narrowing := find_narrowing(rows, threshold):
             yield wording.narrowing_finding(rows, self._samples[drawn[0]].engine, *narrowing)
 
 
@@ -121,7 +145,10 @@ def _misled_by_routes(samples: list[int], forced: Residuals, unforced: Residuals
         return ratio <= TOLERANCE and forced.excess(chosen).ratio > max(TOLERANCE, 2 * ratio)
 
     candidates, is_general = [sample for sample in samples if fit_only_unforced([sample])], fit_only_unforced(samples)
-    return [sample for sample in candidates if is_general or forced.excess([sample]).is_above(TOLERANCE)]
+    # If the rest are off too, a few tokens that fit say nothing.
+    fewest = _FEWEST_TOKENS if forced.excess(sorted({*samples} - {*candidates})).ratio > TOLERANCE else 0
+    alone = {sample: forced.excess([sample]) for sample in candidates}
+    return [key for key, each in alone.items() if is_general or (each.is_above(TOLERANCE) and each.count >= fewest)]
 
 
 def _one_for_each_cause(findings: Iterable[Finding]) -> tuple[Finding, ...]:

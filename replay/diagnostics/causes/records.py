@@ -35,7 +35,7 @@ def examine_records(samples: Sequence[Experience], tokenizer: Any, total: int) -
     shown = [ScoredSample.of(each, trainer_logprobs(each), None, decode) for each in samples]
     sampler = _end_to_end([each.sampler_logprobs.numpy() for each in shown], np.nan)
     trainer = _end_to_end([each.trainer_logprobs.numpy() for each in shown], np.nan)
-    alone = _end_to_end([_has_support_of_one(each) for each in samples], False)
+    alone = _end_to_end([has_support_of_one(each) for each in samples], False)
     as_drawn = [np.full(each.completion_length, each.logprob_kind in (None, "processed")) for each in samples]
 
     remedy, routes = trainer_remedy(samples), _RoutesByToken(samples)
@@ -200,7 +200,7 @@ def _overlap(one: np.ndarray, other: np.ndarray) -> np.ndarray:
     return np.where((one[:, 0] >= 0) & (other[:, 0] >= 0), shared, np.nan)
 
 
-def _has_support_of_one(experience: Experience) -> np.ndarray:
+def has_support_of_one(experience: Experience) -> np.ndarray:
     support, mask = experience.support, experience.action_mask.numpy()
     return mask & (is_replayed(support) and support.counts.numpy() == 1)
 

@@ -35,24 +35,29 @@ class Excess:
 
     def is_above(self, limit: float) -> bool:
         """Whether the ratio exceeds `limit` by several standard errors of its logarithm."""
-        if not self.ratio > limit:
-            return False
+        return self.ratio > limit and math.log(self.ratio / limit) > self._margin()
+
+    def is_below(self, limit: float) -> bool:
+        return 0 < self.ratio < limit and math.log(limit / self.ratio) > self._margin()
+
+    def _margin(self) -> float:
         variance = 0.0
         for values in self._values:
             variance += max(float(values.std(correction=0) / values.mean()), _HALF_NORMAL_SPREAD) ** 2 / len(values)
-        return math.log(self.ratio / limit) > _DEVIATIONS * math.sqrt(variance)
+        return _DEVIATIONS * math.sqrt(variance)
 
 
 class Rounding:
     """Scores part of the samples once more with bf16's noise, which stands in for a healthy sampler.
 
-    That pass is forced onto the routes of `own`, the pass without replay, wherever `repaired` replayed a route.
+    That pass is forced onto the routes of `own`, the pass without replay, wherever `repaired` replayed a route. Where
+    those hold only a `share` of the samples, it is shorter in proportion.
     """
 
-    def __init__(self, runner: Runner, own: Pass, repaired: Pass) -> None:
-        table = table_of(own)
-        count = min(len(own), max(_FEWEST_PROBED_SAMPLES, round(len(own) * _PROBED_TOKENS / len(table))))
-        probed = {key: repaired[key].experience for key in (index * len(own) // count for index in range(count))}
+    def __init__(self, runner: Runner, own: Pass, repaired: Pass, share: float) -> None:
+        table, keys = table_of(own), sorted(own)
+        count = min(len(own), max(_FEWEST_PROBED_SAMPLES, round(len(own) * share * _PROBED_TOKENS / len(table))))
+        probed = {key: repaired[key].experience for key in (keys[at * len(keys) // count] for at in range(count))}
         for key, each in probed.items():
             if each.routed_experts is not None and (routes := own[key].routes) is not None:
                 probed[key] = replace(each, routed_experts=routes.masked_fill(each.routed_experts < 0, -1))

@@ -23,6 +23,8 @@ from replay.diagnostics.routes import DECISIVE
 
 # What an effect of two thirds of the rounding noise gains on each token.
 _NOTICEABLE = 0.15
+# With this many informative tokens, half of that gain is decisive.
+ENOUGH_TOKENS = round(DECISIVE / (_NOTICEABLE / 2))
 # Where kinds of logprob give the same values, the first of them is named.
 KINDS_BY_PREFERENCE = ("processed", "raw", "tempered")
 _SEARCHED_ROWS = 512
@@ -202,8 +204,15 @@ def explain(table: Table, rounding: Rounding) -> dict[Hypothesis, list[int]]:
             break
         distinct = distinct.of(misfits)
     totals = [torch.bincount(table.sample, _costs(table, each, rounding.untruncated_scale)) for each in accepted]
-    best = torch.stack(totals).argmin(dim=0)  # a tie goes to the declared settings
-    return {accepted[index]: (best == index).nonzero().flatten().tolist() for index in best.unique().tolist()}
+    samples = table.sample.unique()
+    best = torch.stack(totals).argmin(dim=0)[samples]  # a tie goes to the declared settings
+    return {accepted[index]: samples[best == index].tolist() for index in best.unique().tolist()}
+
+
+def has_close_rival(table: Table, hypothesis: Hypothesis, rounding: Rounding) -> bool:
+    """Whether other departures would be chosen at half the price per token, so that more tokens might choose them."""
+    rival = _Search(table.distinct(), rounding.untruncated_scale, _NOTICEABLE / 2).fit()
+    return rival.departures.keys() != hypothesis.departures.keys()
 
 
 def _fit(table: Table, rounding: Rounding) -> tuple[Hypothesis, list[int]]:
@@ -220,7 +229,11 @@ def _fit(table: Table, rounding: Rounding) -> tuple[Hypothesis, list[int]]:
     if hypothesis == AS_DECLARED or not misfits:
         return hypothesis, misfits
     if (confirmed := _Search(fitting, scale, _NOTICEABLE).prune(hypothesis)) != AS_DECLARED:
-        return confirmed, misfits
+        # Those samples were chosen for fitting, and among many short ones some do by luck.
+        choices = math.comb(len(table.sample.unique()), len(misfits))
+        gain = _costs(fitting, AS_DECLARED, scale).sum() - _costs(fitting, confirmed, scale).sum()
+        if gain >= DECISIVE + math.log(choices):
+            return confirmed, misfits
     hypothesis = _Search(table, scale, _HALVED).prune(hypothesis)
     reported = log_odds(table.sampler_logprobs())
     blind = min(

@@ -207,7 +207,12 @@ def _occurrences(experience: Experience, indexes: Tensor, ids: Tensor) -> tuple[
 
 
 def _keys(experience: Experience) -> Tensor:
-    """[C] a hash of each token's prefix and reported logprob. Overflow wraps, as a hash wants."""
-    mixed = (experience.tokens + 1) * 0x2545F4914F6CDD1D + torch.arange(len(experience.tokens))
-    prefixes = ((mixed ^ (mixed >> 29)) * mixed).cumsum(0)[experience.prompt_length :]
+    """[C] a hash of each token's prefix and reported logprob."""
+    prefixes = prefix_hashes(experience.tokens)[experience.prompt_length :]
     return prefixes + experience.logprobs.float().contiguous().view(torch.int32)
+
+
+def prefix_hashes(tokens: Tensor) -> Tensor:
+    """[T] a hash of the text up to and including each token. Overflow wraps, as a hash wants."""
+    mixed = (tokens + 1) * 0x2545F4914F6CDD1D + torch.arange(len(tokens))
+    return ((mixed ^ (mixed >> 29)) * mixed).cumsum(0)

@@ -132,7 +132,7 @@ class _Products:
 
     def __init__(self, tokens: list[int]) -> None:
         parts = len(tokens)
-        draws = resamples(parts) if parts >= FEWEST_FOR_INTERVALS else []
+        draws = resamples(parts)[: None if parts >= FEWEST_FOR_INTERVALS else 0]
         self._repeats = np.array([np.bincount(each, minlength=parts) for each in (range(parts), *draws)])
         self._token_pairs = np.outer(tokens, tokens)
 

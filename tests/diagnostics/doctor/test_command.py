@@ -10,6 +10,7 @@ import replay
 from replay.cli import main
 from tests.diagnostics.doctor.planting import changed, rollouts
 from tests.models import tiny_model
+from tests.samplers.servers import FakeSglang
 
 HOSTILE = "\x1b[2J[bold]<script>"
 
@@ -50,6 +51,36 @@ def test_healthy_data_exits_with_0_and_model_text_stays_text(folder, capsys):
     assert status == 0 and "Healthy" in out
     assert all(f"\n  {remedy} " in out for remedy in ("nothing", "support", "routes", "both", "fp32"))
     assert "\x1b" not in out and r"\x1b[2J[bold]<script>" in out
+
+
+def test_the_gradient_is_measured_for_a_recipe_in_yaml(folder, capsys):
+    given = folder / "healthy.arrow", "--model", folder / "model", "--html", folder / "gradient.html"
+    status, out, _ = run(capsys, *given, "--gradient", "--recipe", "{preset: ppo, weight: truncate}", "--json")
+    assert (status, json.loads(out)["gradient"]["recipe"]) == (0, "tis")
+    assert "replay.routes=true" in (folder / "gradient.html").read_text()
+
+
+def test_a_server_is_probed_without_rollouts(folder, capsys):
+    with FakeSglang(tiny_model(), quantization="fp8") as server:
+        given = "--url", server.url, "--model", folder / "model", "--html", folder / "server.html"
+        status, out, _ = run(capsys, *given, "--max-tokens", 40)
+    assert status == 1 and "The server reports quantisation fp8" in out
+    assert "The server reports quantisation fp8" in (folder / "server.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "Give ROLLOUTS to examine, or --url"),
+        (["--url", "http://127.0.0.1:1"], "--url compares a server with --model"),
+        (["a.jsonl", "--recipe", "dapo"], "Pass --gradient too"),
+        (["a.jsonl", "--gradient", "--recipe", "{preset: dapo"], "neither a preset's name nor YAML"),
+        (["a.jsonl", "--gradient", "--recipe", "dapoo"], "--recipe"),
+    ],
+)
+def test_flags_that_do_not_go_together_are_refused(capsys, arguments, message):
+    status, _, err = run(capsys, *arguments)
+    assert status == 2 and message in err
 
 
 def test_an_adapter_folder_is_loaded_onto_its_base(folder, capsys):

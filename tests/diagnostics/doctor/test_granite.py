@@ -111,6 +111,35 @@ def test_real_captures(model, name, left_out, expected):
     assert causes(diagnosis) == expected
 
 
+def stopped_early(model, samples):
+    diagnosis = doctor(model, samples, stop_early=True)
+    return causes(diagnosis), len(diagnosis.samples) <= len(samples) // 2
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({}, []),
+        ({"sampling": lambda each: replace(each, temperature=1.15)}, ["temperature"]),
+        ({"logprobs": lambda each: each.roll(1)}, ["logprobs_shifted"]),
+        ({"routed_experts": lambda each: each.roll(-1, 0)}, ["routes_shifted"]),
+        ({"routed_experts": lambda each: each[:, [*range(10), 11, 10, *range(12, 24)]]}, ["routes_layer_order"]),
+    ],
+)
+def test_a_first_look_settles_what_all_samples_share(model, fields, expected):
+    assert stopped_early(model, changed(replay.load(GRANITE_ROLLOUTS), **fields)) == (expected, True)
+
+
+def test_a_first_look_goes_on_while_a_hidden_truncation_is_a_close_call(model):
+    samples = changed(replay.load(GRANITE_ROLLOUTS), support=None, sampling=replay.Sampling())
+    assert stopped_early(model, samples) == (["hidden_truncation"], False)
+
+
+def test_a_first_look_goes_on_when_one_sample_of_64_has_a_block_of_random_routes(model):
+    samples = with_rows(list(replay.load(GRANITE_ROLLOUTS)), 41, 16, random_rows(16, 24, 8, 32))
+    assert stopped_early(model, samples) == (["routes_span"], False)
+
+
 def test_other_weights_are_named(model, group):
     """Last, because it spoils the model."""
     generator = torch.Generator().manual_seed(0)
@@ -118,3 +147,4 @@ def test_other_weights_are_named(model, group):
         for weight in layer.self_attn.parameters():
             weight.data = weight + (0.05 * weight.std() * torch.randn(weight.shape, generator=generator)).to(weight)
     assert causes(doctor(model, group)) == ["weights_differ"]
+    assert stopped_early(model, replay.load(GRANITE_ROLLOUTS)) == (["weights_differ"], True)

@@ -96,6 +96,15 @@ def test_a_reported_difference_is_a_finding_and_the_servers_text_stays_text(mode
     assert "\x1b" not in str(diagnosis) and "rope.rope_theta 1000000.0 (the model: 10000.0)" in str(diagnosis)
 
 
+def test_vllm_reports_rope_only_among_its_overrides(model):
+    yarn = {"rope_parameters": {"rope_type": "yarn", "rope_theta": 10000, "factor": 4.0, "beta_fast": 32}}
+    diagnosis = probed(model, FakeVllm(model, hf_overrides=yarn, kv_cache_dtype="fp8"), max_tokens=40)
+    assert [list(each.details) for each in diagnosis.findings] == [
+        ["rope.rope_type", "rope.factor"],
+        ["kv_cache_dtype"],
+    ]
+
+
 def test_the_prompts_of_rollouts_are_sent_once_each_with_the_given_sampling(model):
     given, server = rollouts(model, size=(4, 9, 1)), FakeSglang(model)
     diagnosis = probed(model, server, rollouts=given, sampling=replay.Sampling(0.7))
