@@ -117,7 +117,7 @@ def test_a_layout_gives_the_gradients_metrics_and_weights_of_one_process(shop, l
     assert_same_weights(folder, tmp_path, atol=1e-6)
     for shared, alone in zip(rows(folder), rows(tmp_path), strict=True):
         # It is twice the sum of a sequence's log ratios, where one logprob's last bit in fp32 is already worth 1e-6.
-        squared, tokens = "mismatch/chi2_sequence", alone["rollout/length"]
+        squared, tokens = "mismatch/chi2_sequence", max(each.completion_length for each in shop.experiences)
         assert shared.pop(squared) / (2 * tokens) == pytest.approx(alone.pop(squared) / (2 * tokens), abs=1e-6)
         assert untimed(shared) == pytest.approx(untimed(alone), rel=1e-6, abs=1e-6)
 

@@ -33,4 +33,5 @@ def test_every_visible_plot_draws_and_the_models_markup_does_not_run(tmp_path):
     (tmp_path / "drawn.html").write_text(result.stdout.partition('<details class="more"')[0], encoding="utf-8")
     classes = [attributes.get("class", "").split() for _, attributes in Page(tmp_path / "drawn.html").tags]
     plots = [names for names in classes if "plot" in names and "xy" not in names]
-    assert len(plots) > 20 and all("js-plotly-plot" in names for names in plots)
+    # A panel that has only its neutral value is a line of text.
+    assert len(plots) >= 20 and all("js-plotly-plot" in names for names in plots)
