@@ -26,6 +26,8 @@ from replay.samplers.transports.base import Transport
 from replay.samplers.transports.choice import choose_transport
 from replay.samplers.weights import stock_model
 
+_CANCELLING_SECONDS = 0.25
+
 
 class _Gone(ReplayError):
     """The server has died, or has lost the weights."""
@@ -126,6 +128,10 @@ class ServerSampler(EngineSampler):
                     fleet.leave_out(server, server.gave_up(error))
                 except _Gone as error:
                     fleet.leave_out(server, error)
+                except asyncio.CancelledError:
+                    # Requests are cancelled one by one, and the next in line must not be sent in between.
+                    await asyncio.sleep(_CANCELLING_SECONDS)
+                    raise
                 finally:
                     fleet.load[server] -= 1
 
