@@ -8,6 +8,7 @@ import pytest
 
 from replay.diagnostics.report import write_report
 from replay.integrations.monitor import Monitor
+from replay.metrics import Metrics
 from tests.diagnostics.report.steps import Page, Tokenizer, scored
 
 BROWSER = shutil.which("chromium") or shutil.which("google-chrome")
@@ -21,6 +22,7 @@ FLAGS = (
 @pytest.mark.skipif(BROWSER is None, reason="needs Chromium or Chrome on PATH")
 def test_every_visible_plot_draws_and_the_models_markup_does_not_run(tmp_path):
     batch, scores, metrics = scored()
+    metrics += Metrics.mean("reward/mean", 1, 2)
     Monitor(tokenizer=Tokenizer(), output_dir=tmp_path / "run").log(metrics, 1, batch=batch, scores=scores)
     report = write_report(tmp_path / "run", tmp_path / "report.html")
     # Chromium refuses to start its sandbox as root.
@@ -33,5 +35,4 @@ def test_every_visible_plot_draws_and_the_models_markup_does_not_run(tmp_path):
     (tmp_path / "drawn.html").write_text(result.stdout.partition('<details class="more"')[0], encoding="utf-8")
     classes = [attributes.get("class", "").split() for _, attributes in Page(tmp_path / "drawn.html").tags]
     plots = [names for names in classes if "plot" in names and "xy" not in names]
-    # A panel that has only its neutral value is a line of text.
-    assert len(plots) >= 20 and all("js-plotly-plot" in names for names in plots)
+    assert len(plots) > 20 and all("js-plotly-plot" in names for names in plots)
