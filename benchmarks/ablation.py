@@ -93,7 +93,7 @@ def outcome(output: Path, cell: Cell, seed: int, overrides: Sequence[str] = ()) 
 
 def _series(folder: Path, settings: Sequence[str]) -> dict[str, list[float]]:
     with redirect_stdout(StringIO()):
-        train(load_config(CONFIG, [*settings, f"output_dir={folder}", "check.summary=false"]))
+        train(load_config(CONFIG, [*settings, f"output_dir={folder}"]))
     (run,) = read_runs([folder])
     return {key: list(series.values()) for key, series in run.series.items()}
 

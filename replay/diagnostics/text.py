@@ -1,5 +1,6 @@
 """What people read: counts and lists in words, the text of tokens, and the tokens with the worst mismatch."""
 
+import json
 import re
 import textwrap
 from collections.abc import Callable, Iterable, Sequence, Sized
@@ -31,6 +32,11 @@ def some(items: Iterable[str], separator: str = "; ", limit: int = 3) -> str:
 def visible(text: str) -> str:
     """`text` with the characters spelt out that could disturb a terminal or a page."""
     return _INVISIBLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def as_setting(value: Any) -> str:
+    """As it is written on the trainer's command line."""
+    return json.dumps(value) if value is None or isinstance(value, bool) else str(value)
 
 
 def paragraph(text: str, indent: str = "") -> str:

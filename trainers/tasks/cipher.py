@@ -8,9 +8,10 @@ itself, so it starts below chance and none of its habits is the answer.
 import itertools
 import json
 import random
-import sys
 from pathlib import Path
 from typing import Any
+
+from trainers.tasks import folder_to_prepare
 
 DIGITS, LENGTH = "0123", 3
 _WARM_UP_STEPS, _WARM_UP_BATCH = 150, 32
@@ -58,8 +59,4 @@ def _warmed_up(seed: int) -> Any:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 2 or sys.argv[1].startswith("-"):
-        sys.exit("usage: python -m trainers.tasks.cipher FOLDER")
-    if (Path(sys.argv[1]) / "model").exists():
-        sys.exit(f"{sys.argv[1]} holds a model already. Choose another folder.")
-    prepare(Path(sys.argv[1]))
+    prepare(folder_to_prepare("cipher"))

@@ -8,11 +8,12 @@ import json
 import random
 import shutil
 import string
-import sys
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
+
+from trainers.tasks import folder_to_prepare
 
 _HELD_OUT, _WARM_UP_STEPS, _WARM_UP_BATCH = 128, 500, 48
 # The warm-up mostly guesses, and sometimes misspells, which leaves reinforcement learning something to fix.
@@ -139,8 +140,4 @@ def _build_tokenizer() -> Any:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 2 or sys.argv[1].startswith("-"):
-        sys.exit("usage: python -m trainers.tasks.lookup FOLDER")
-    if (Path(sys.argv[1]) / "model").exists():
-        sys.exit(f"{sys.argv[1]} holds a model already. Choose another folder.")
-    prepare(Path(sys.argv[1]))
+    prepare(folder_to_prepare("lookup"))

@@ -1,7 +1,6 @@
 """`doctor`: choose samples, rescore them, and put the diagnosis together."""
 
 import os
-import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from replay.diagnostics.budget import select
 from replay.diagnostics.causes import passes
 from replay.diagnostics.causes.hypothesis import Hypothesis, predict
 from replay.diagnostics.causes.judgement import Judgement, is_ambiguous
@@ -19,7 +19,7 @@ from replay.diagnostics.causes.repair import Repair, align, repair_routes
 from replay.diagnostics.causes.rounding import Rounding
 from replay.diagnostics.causes.search import KINDS_BY_PREFERENCE
 from replay.diagnostics.causes.table import assumed_sampling, columns_for
-from replay.diagnostics.causes.triage import first_look, prompt_of
+from replay.diagnostics.causes.triage import first_look
 from replay.diagnostics.diagnosis import Diagnosis, ScoredSample, worst_of
 from replay.diagnostics.gradient.study import Study
 from replay.diagnostics.remedies import REPLAYS, Remedy, measure_remedy, sequence_sums
@@ -29,16 +29,12 @@ from replay.losses import Recipe
 from replay.models.wrappers import input_device, language_model, unwrap
 from replay.rollouts import Batch, Experience
 from replay.rollouts.advice import how_to_get
-from replay.rollouts.experience import with_labels
 from replay.rollouts.files.loading import Reader
 from replay.routing import find_routers
 from replay.scoring.validation import check_inputs
-from replay.values import brief, integer
+from replay.values import integer
 
 _LARGE_MODEL = 10**8
-_NEIGHBOURS = 4  # taken together, because a group's samples are stored side by side and share their prompt
-_FEWEST_SEQUENCES = 8
-_SHORTEST_CUT = 64
 _FIRST_LOOK = 0.2  # of the budget
 
 
@@ -229,39 +225,3 @@ def _lacks_support(experience: Experience) -> bool:
 
 def _is_slow(model: nn.Module) -> bool:
     return input_device(model).type == "cpu" and sum(each.numel() for each in model.parameters()) > _LARGE_MODEL
-
-
-def select(experiences: Sequence[Experience], budget: int) -> list[Experience]:
-    """Every sample with a token to score, if they fit in `budget` tokens, and otherwise a fixed random choice.
-
-    A prompt counts once however many samples share it. Each sample that comes back has an `origin`.
-    """
-    chosen, is_complete = _fill(experiences, range(len(experiences)), budget)
-    if not is_complete:
-        starts = list(range(0, len(experiences), _NEIGHBOURS))
-        random.Random(0).shuffle(starts)
-        order = (index for start in starts for index in range(start, min(start + _NEIGHBOURS, len(experiences))))
-        # Long completions are cut, since a few of them would use up the budget and give no interval.
-        longest = max(_SHORTEST_CUT, budget // min(_FEWEST_SEQUENCES, len(experiences)))
-        chosen, _ = _fill(experiences, order, budget, longest)
-    return [with_labels(each, origin=each.origin or f"sample {index}") for index, each in sorted(chosen.items())]
-
-
-def _fill(given: Sequence[Experience], order: Iterable[int], budget: int, longest: int = 0) -> tuple[Samples, bool]:
-    """Take samples in `order` up to the budget, but at least one, and say whether all of them fitted."""
-    chosen: dict[int, Experience] = {}
-    prompts: set[bytes] = set()
-    for index in order:
-        if not isinstance(each := given[index], Experience):
-            raise ReplayError(f"The doctor takes experiences or a path, not {brief(each)}. Use replay.decode.")
-        if not each.action_mask.any():
-            continue
-        if longest and not each.placeholders:
-            each = each.truncate(each.prompt_length + int(each.action_mask.int().argmax()) + longest)
-        prompt = prompt_of(each)
-        budget -= each.completion_length if prompt in prompts else len(each.tokens)
-        if budget < 0:
-            return chosen or {index: each}, False
-        chosen[index] = each
-        prompts.add(prompt)
-    return chosen, True

@@ -11,6 +11,7 @@ from collections.abc import Hashable, Iterator
 import torch
 from torch import Tensor
 
+from replay.diagnostics.budget import FEWEST_SEQUENCES, prompt_of, tokens_in
 from replay.diagnostics.causes.hypothesis import CERTAIN
 from replay.diagnostics.causes.passes import Samples
 from replay.diagnostics.causes.records import has_support_of_one
@@ -20,7 +21,6 @@ from replay.diagnostics.routes import best_stretch
 from replay.rollouts import Experience
 from replay.rollouts.support import is_replayed
 
-_FEWEST_SEQUENCES = 8
 _TOKENS_PER_SET_UP = ENOUGH_TOKENS // 4
 # In standard deviations: what a token is allowed, the most that it counts for, and what makes a stretch odd.
 _ALLOWED, _MOST_PER_TOKEN, _ODD = 1.0, 4.0, 20.0
@@ -33,12 +33,12 @@ def first_look(samples: Samples, size: int) -> list[int]:
     informative: Counter[Hashable] = Counter()
     chosen: list[int] = []
     for key in _spread(samples):
-        is_small = len(chosen) < _FEWEST_SEQUENCES or _tokens(samples, chosen) < size
+        is_small = len(chosen) < FEWEST_SEQUENCES or tokens_in([samples[key] for key in chosen]) < size
         if is_small or informative.total() < ENOUGH_TOKENS or informative[set_ups[key]] < _TOKENS_PER_SET_UP:
             chosen.append(key)
             informative[set_ups[key]] += int((samples[key].logprobs[samples[key].action_mask] < -CERTAIN).sum())
     chosen = sorted({*chosen, *odd_routes(samples)})
-    return chosen if 2 * _tokens(samples, chosen) <= _tokens(samples, list(samples)) else list(samples)
+    return chosen if 2 * tokens_in([samples[key] for key in chosen]) <= tokens_in(samples.values()) else list(samples)
 
 
 def _spread(samples: Samples) -> list[int]:
@@ -51,15 +51,6 @@ def _spread(samples: Samples) -> list[int]:
         turns[key] = seen[prompt := prompt_of(samples[key])]
         seen[prompt] += 1
     return sorted(order, key=turns.__getitem__)
-
-
-def prompt_of(experience: Experience) -> bytes:
-    return experience.tokens[: experience.prompt_length].numpy().tobytes()
-
-
-def _tokens(samples: Samples, keys: list[int]) -> int:
-    prompts = {prompt_of(samples[key]): samples[key].prompt_length for key in keys}
-    return sum(prompts.values()) + sum(samples[key].completion_length for key in keys)
 
 
 def _set_up(each: Experience) -> Hashable:

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from replay.diagnostics.remedies import Estimate, resamples
-from replay.diagnostics.text import count, paragraph, visible
+from replay.diagnostics.text import as_setting, count, paragraph, visible
 
 # With fewer parts, the bootstrap's intervals miss too often.
 FEWEST_FOR_INTERVALS = 8
@@ -67,14 +67,14 @@ class Gradient:
             yield "Gradient of each way of training (sampling noise removed; 95% bootstrap intervals over groups)"
             yield f"  {'':11}{'drift':33}{'real gradient':33}drift / gradient"
             for each in self.effects:
-                sizes = f"{_cell(each.drift, '.2e'):33}{_cell(each.gradient, '.2e'):33}"
-                yield f"  {each.name:11}{sizes}{_cell(each.drift_ratio, '.3f')}"
+                sizes = f"{cell(each.drift, '.2e'):33}{cell(each.gradient, '.2e'):33}"
+                yield f"  {each.name:11}{sizes}{cell(each.drift_ratio, '.3f')}"
             if any(each.batch_turn for each in self.effects):
                 yield f"\nDegrees by which each turns from `{self.reference}`"
                 yield f"  {'':11}{'in expectation':33}on this batch, noise included"
             for each in self.effects:
                 if each.batch_turn and each.name != self.reference:
-                    yield f"  {each.name:11}{_cell(each.turn, '.1f'):33}{_cell(each.batch_turn, '.1f')}"
+                    yield f"  {each.name:11}{cell(each.turn, '.1f'):33}{cell(each.batch_turn, '.1f')}"
             yield "\n" + paragraph(
                 f"Drift is the gradient of a constant reward, and zero when nothing is wrong. `recipe` is "
                 f"{self.recipe}. Measured on {count(self.parameters, 'parameter')} and {count(self.tokens, 'token')} "
@@ -86,16 +86,12 @@ class Gradient:
         yield "Settings to use"
         yield from (f"- {paragraph(sentence, '  ').lstrip()}" for sentence in self.advice)
         if self.settings:
-            pairs = (f"{key}={_as_yaml(value)}" for key, value in self.settings.items())
+            pairs = (f"{key}={as_setting(value)}" for key, value in self.settings.items())
             yield f"\n  {visible(' '.join(pairs))}"
 
 
-def _cell(estimate: Estimate | None, style: str) -> str:
+def cell(estimate: Estimate | None, style: str) -> str:
     return "-" if estimate is None else estimate.text(style)
-
-
-def _as_yaml(value: Any) -> str:
-    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def estimate_effects(

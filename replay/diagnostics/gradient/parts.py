@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import torch
 
+from replay.diagnostics.budget import SHORTEST_CUT, shortened, tokens_in
 from replay.diagnostics.gradient.effects import FEWEST_FOR_INTERVALS
 from replay.losses import Recipe, group_advantages
 from replay.rollouts import Episode, Experience, collate
@@ -18,7 +19,6 @@ Part = list[Group]
 _MOST_PARTS = 32
 _GROUPS_TO_FIT = 16
 _SMALLEST_SHARE = 4  # of a group's episodes, which still gives them a baseline
-_SHORTEST_CUT = 64
 _PADDED_TOKENS_AT_ONCE = 4096
 
 
@@ -42,8 +42,8 @@ def _within(groups: list[Group], budget: int) -> list[Group]:
     share = budget // min(_GROUPS_TO_FIT, len(groups))
     chosen: list[Group] = []
     for group in random.Random(0).sample(groups, len(groups)):
-        longest = max(_SHORTEST_CUT, share // sum(len(episode.experiences) for episode in group))
-        cut = [replace(episode, experiences=[_cut(each, longest) for each in episode.experiences]) for episode in group]
+        longest = max(SHORTEST_CUT, share // sum(len(episode.experiences) for episode in group))
+        cut = [replace(one, experiences=[shortened(each, longest) for each in one.experiences]) for one in group]
         budget -= _cost(cut)
         if budget < 0 and len(chosen) >= FEWEST_FOR_INTERVALS:
             break
@@ -51,16 +51,8 @@ def _within(groups: list[Group], budget: int) -> list[Group]:
     return chosen
 
 
-def _cut(sample: Experience, longest: int) -> Experience:
-    if sample.placeholders or not sample.action_mask.any():
-        return sample
-    return sample.truncate(sample.prompt_length + int(sample.action_mask.int().argmax()) + longest)
-
-
 def _cost(group: Group) -> int:
-    samples = [each for episode in group for each in episode.experiences]
-    prompts = {each.tokens[: each.prompt_length].numpy().tobytes(): each.prompt_length for each in samples}
-    return sum(prompts.values()) + sum(each.completion_length for each in samples)
+    return tokens_in([each for episode in group for each in episode.experiences])
 
 
 def micro_batches(part: Part, recipe: Recipe, version: int | None) -> Iterator[MicroBatch]:

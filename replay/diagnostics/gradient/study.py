@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from replay.diagnostics.causes.passes import is_half
 from replay.diagnostics.diagnosis import Diagnosis
 from replay.diagnostics.gradient.advice import CORRECTIONS, Situation, advise
 from replay.diagnostics.gradient.effects import FEWEST_FOR_INTERVALS, Effect, Gradient, estimate_effects
@@ -22,7 +23,7 @@ from replay.losses import PRESETS, Ratio, Recipe, Reinforce, policy_loss
 from replay.losses.recipe import as_recipe, rankings
 from replay.losses.reductions import MAX_LOG_RATIO
 from replay.models.wrappers import input_device
-from replay.precision import HALF_DTYPES, emulated_half_matmuls
+from replay.precision import emulated_half_matmuls
 from replay.rollouts import Batch, Experience, Sampling
 from replay.rollouts.experience import with_labels
 from replay.routing import find_routers
@@ -109,8 +110,7 @@ class Study:
         gradients: dict[str, Tensor] = defaultdict(lambda: torch.zeros(len(parts), self._subset.kept))
         spans = (span for each in self._rollouts for span in each.weight_versions)
         version = max((span.step for span in spans), default=0) if self._recipe.needs_staleness else None
-        is_half = any(each.dtype in HALF_DTYPES for each in self._model.parameters())
-        products = emulated_half_matmuls(input_device(self._model)) if is_half else nullcontext()
+        products = emulated_half_matmuls(input_device(self._model)) if is_half(self._model) else nullcontext()
         with undisturbed(self._model), self._subset.differentiated(), products:
             for number, part in enumerate(parts):
                 if progress:

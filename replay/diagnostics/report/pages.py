@@ -13,13 +13,13 @@ import numpy as np
 from torch.nn.utils.rnn import pad_sequence
 
 from replay.diagnostics.diagnosis import Diagnosis
-from replay.diagnostics.gradient.effects import Effect, Gradient
+from replay.diagnostics.gradient.effects import Effect, Gradient, cell
 from replay.diagnostics.report import figures, layout, settings
 from replay.diagnostics.report.layout import MISMATCH, Curve, Panel, Profile, View, as_text, healthy_range
 from replay.diagnostics.report.learning import judge_learning
 from replay.diagnostics.report.runs import Run, read_runs
 from replay.diagnostics.report.snapshot import take_snapshot
-from replay.diagnostics.text import count, visible
+from replay.diagnostics.text import as_setting, count, visible
 from replay.io import write_atomically
 from replay.losses import correct
 from replay.metrics import REGISTRY, Histogram, describe
@@ -145,7 +145,7 @@ def _gradient_block(gradient: Gradient) -> Block:
 
     def cells(effect: Effect) -> list[str]:
         found = ((getattr(effect, field), style) for field, (_, style) in _EFFECT_COLUMNS.items())
-        return [effect.name, *("-" if estimate is None else estimate.text(style) for estimate, style in found)]
+        return [effect.name, *(cell(estimate, style) for estimate, style in found)]
 
     rows = [["", *(title for title, _ in _EFFECT_COLUMNS.values())], *map(cells, gradient.effects)]
     turn = f"Degrees from the gradient of {gradient.reference}, noise included: what one update would see."
@@ -238,7 +238,7 @@ def _write_page(template: str, path: str | Path, runs: Sequence[Run], blocks: li
     )
     environment.globals.update(as_text=as_text, healthy_range=healthy_range, count=count, exp=_exp, tint=_tint)
     environment.globals.update(colour=figures.colour, router_figure=figures.router_map)
-    environment.globals.update(as_setting=settings.as_setting, describe=describe)
+    environment.globals.update(as_setting=as_setting, describe=describe)
     filled = [(title, advice, [card for card in cards if card.content]) for title, advice, cards in blocks]
     context |= {"runs": runs, "blocks": [block for block in filled if block[2]]}
     assets = files(__package__) / "templates"

@@ -7,6 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from replay.diagnostics.text import as_setting
 from replay.errors import warn_once
 
 Settings = Mapping[str, Any]
@@ -68,11 +69,6 @@ def headlines(runs: Sequence[Settings]) -> dict[str, Settings]:
     used = {k: v for k, v in shared.items() if (v or k in _SHOWN_WHEN_OFF) and not k.startswith(unused)}
     topics = {title: {k: v for k, v in used.items() if re.fullmatch(keys, k)} for title, keys in _HEADLINES.items()}
     return {title: each for title, each in topics.items() if each}
-
-
-def as_setting(value: Any) -> str:
-    """As it is written on the trainer's command line."""
-    return json.dumps(value) if value is None or isinstance(value, bool) else str(value)
 
 
 def _flattened(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:

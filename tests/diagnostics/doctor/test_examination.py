@@ -18,7 +18,7 @@ from torch.distributed.tensor import DTensor
 import replay
 from replay import ReplayError, Sampling
 from replay.diagnostics import doctor
-from replay.diagnostics.causes.examination import select
+from replay.diagnostics.budget import select
 from replay.diagnostics.causes.hypothesis import AS_DECLARED, Hypothesis, predict
 from replay.diagnostics.causes.passes import Runner, session, table_of
 from replay.models.internals import tree_flatten
