@@ -23,7 +23,8 @@ def compute_dtype(*tensors: Tensor) -> torch.dtype:
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
-    return torch.autocast(device.type, enabled=False) if torch.amp.is_autocast_available(device.type) else nullcontext()
+    # torch 2.11 cannot trace `is_autocast_available`.
+    return nullcontext() if device.type == "meta" else torch.autocast(device.type, enabled=False)
 
 
 def compute_in(model: nn.Module, dtype: torch.dtype, spared: Collection[Tensor] = ()) -> None:

@@ -16,7 +16,9 @@ _installing = threading.Lock()
 class _InThread(threading.local):
     """torch.compile can guard on this, which it cannot on a thread's id."""
 
-    active = False
+    def __init__(self) -> None:
+        # Not a default on the class, which torch.compile may read in place of the thread's own value.
+        self.active = False
 
 
 class Override:
