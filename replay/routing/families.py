@@ -23,6 +23,9 @@ NOT_REPLAYED = frozenset({"JetMoeAttention"})
 # A lookup table may name an expert twice for one token.
 HASH_ROUTER = "DeepseekV4HashRouter"
 
+# In transformers 5.17, Aria's experts are called with the router's logits, and get ids and weights from this method.
+CHOICE_IN_EXPERTS = "route_tokens_to_experts"
+
 
 class UnsupportedRouter(ReplayError):
     """The model has experts, but their routes can be neither forced nor recorded."""

@@ -19,7 +19,7 @@ from replay.models import internals
 from replay.models.overrides import Override, bypassed
 from replay.models.wrappers import own_class, wrapped_by
 from replay.routing.choice import Choice
-from replay.routing.families import GATES_IN_OUTPUT, UnsupportedRouter
+from replay.routing.families import CHOICE_IN_EXPERTS, GATES_IN_OUTPUT, UnsupportedRouter
 from replay.routing.taps import Tap, tap_routers
 
 # Small inputs flatten the router's distribution, so that its least liked experts' weights do not underflow in fp16.
@@ -81,7 +81,8 @@ def _random_copy(module: nn.Module, copies: dict[nn.Module, nn.Module]) -> nn.Mo
     for name, child in module.named_children():
         if name in ("experts", "shared_expert", "shared_experts", "shared_mlp"):
             copy.add_module(name, empty := nn.Module())
-            vars(empty).update(forward=partial(_constant, 0.0), num_experts=getattr(child, "num_experts", None))
+            kept = {key: getattr(child, key, None) for key in ("num_experts", CHOICE_IN_EXPERTS)}
+            vars(empty).update(kept, forward=partial(_constant, 0.0))
         else:
             copy.add_module(name, _random_copy(child, copies))
     return copy
@@ -181,7 +182,8 @@ class _Probe:
         seen: list[Any] = []
 
         def stop_here(*args: Any, **kwargs: Any) -> None:
-            seen.append((args, kwargs))
+            choose = getattr(self.experts, CHOICE_IN_EXPERTS, None)
+            seen.append(choose(args[1]) if choose and len(args) == 2 else (args, kwargs))
             raise _ReachedExperts
 
         with ExitStack() as stack, suppress(_ReachedExperts):

@@ -2,7 +2,8 @@
 
 import re
 from contextlib import ExitStack, contextmanager
-from functools import wraps
+from functools import partial, wraps
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -128,18 +129,27 @@ def watching(model):
             hooks = [router.register_forward_hook(lambda _, args, out, c=call: c.update(input=args[0], output=out))]
             if hasattr(block, "experts"):
                 hooks.append(block.experts.register_forward_pre_hook(lambda _, args, c=call: c.update(experts=args)))
+            if choose := getattr(getattr(block, "experts", None), "route_tokens_to_experts", None):
+                hooks.append(patch.object(block.experts, choose.__name__, partial(choosing_experts, choose, call)))
             for hook in hooks:
                 stack.enter_context(hook)
         yield calls
 
 
+def choosing_experts(choose, call, logits):
+    """Aria's experts in transformers 5.17, which make their own ids and weights."""
+    call["experts"] = (None, *(chosen := choose(logits)))
+    return chosen
+
+
 def router_logits(name, call):
-    output = call["output"]
-    if name == "inkling_text":  # returns no logits for its shared experts
-        return call["input"].flatten(0, -2) @ call["router"].weight.T
+    output, router = call["output"], call["router"]
+    # Inkling returns no logits for its shared experts. What the others return depends on the version of transformers.
+    if name.startswith(("inkling_text", "granitemoe", "longcat_flash")):
+        return call["input"].flatten(0, -2) @ getattr(router, "classifier", router).weight.T
     if name == "gemma4_text":
         return output[0].log()
-    return output if name == "dbrx" else output[{"llama4_text": 1, "jetmoe": 4}.get(name, 0)]
+    return output if torch.is_tensor(output) else output[{"llama4_text": 1, "jetmoe": 4}.get(name, 0)]
 
 
 def weights_received(name, call, num_experts):
@@ -154,7 +164,8 @@ def weights_received(name, call, num_experts):
         return dense.index_put((tokens, torch.arange(num_experts).repeat_interleave(torch.tensor(counts))), weights)
     _, ids, weights = call["experts"]
     dense = dense.scatter_add(1, ids, weights.float())
-    if name == "longcat_flash":  # the block applies its identity experts itself
+    # The block applies the identity experts itself, and returns logits too, only after transformers 5.17.
+    if name == "longcat_flash" and len(call["output"]) == 3:
         _, weights, ids = call["output"]
         dense = dense.scatter_add(1, ids, weights * (ids >= call["router"].num_experts))
     return dense

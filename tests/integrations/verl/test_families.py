@@ -22,13 +22,6 @@ OLDER = {
 }
 
 
-def test_aria_is_refused_since_its_experts_choose_for_themselves(tmp_path):
-    build("aria_text").save_pretrained(tmp_path)
-    routes = random_routes(build("aria_text"), tokens := torch.randint(3, 100, (2, 9)))
-    with pytest.raises(replay.ReplayError, match="not intercepted"):
-        logprobs(build_worker(tmp_path, SETTINGS).compute_log_prob, as_samples(tokens, routes))
-
-
 def as_samples(tokens, routes):
     return [
         Sample(row, 3, route[:-1].clamp(min=0), torch.ones(6, dtype=torch.long), torch.zeros(6), 1.0, "")
@@ -36,7 +29,7 @@ def as_samples(tokens, routes):
     ]
 
 
-@pytest.mark.parametrize("name", sorted(FAMILIES.keys() - {"aria_text"}))
+@pytest.mark.parametrize("name", sorted(FAMILIES))
 def test_padded_logprobs_and_packed_gradients_follow_the_routes(name, tmp_path):
     model = tiny_model(name, **FAMILIES[name].settings | OLDER[name]) if name in OLDER else build(name)
     model.save_pretrained(tmp_path)
