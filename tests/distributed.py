@@ -1,4 +1,4 @@
-"""Run a function on two gloo ranks."""
+"""Run a function on gloo ranks, in the layouts that the installed transformers has."""
 
 import multiprocessing
 import os
@@ -6,8 +6,18 @@ import tempfile
 from datetime import timedelta
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
+from transformers.distributed import DistributedConfig
+
+HAS_EXPERT_GROUPS = hasattr(DistributedConfig, "ep_size")
+needs_expert_groups = pytest.mark.skipif(not HAS_EXPERT_GROUPS, reason="this version of transformers has no ep_size")
+
+
+def experts_or_shards(size):
+    """An entry of `parallel`. Where experts cannot be divided, the same test checks plain shards."""
+    return f"experts: {size}" if HAS_EXPERT_GROUPS else "shard: true"
 
 
 def run_ranks(function, *args, world_size=2):

@@ -156,7 +156,7 @@ def test_stream_chunks_are_never_taken_for_samples(write):
 BAD_LINES = {
     "Broken JSON at column": LINES[0][:-30].encode(),
     "not valid UTF-8": LINES[0].replace("✓ \u2028", "").encode("latin-1"),
-    "nested too deeply": b'{"a":' * 5000,
+    "nested too deeply": b'{"a":' * 200_000,  # Python 3.12 parses some 10,000 levels
     "found the text 'It is 45.'.*token ids": b'{"prompt": "?", "response": "It is 45."}',
     "no response of vLLM": b'{"loss": 0.5}',
     "sample 0: .*outside its": json.dumps(

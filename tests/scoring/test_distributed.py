@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
 
 import replay
-from tests.distributed import run_ranks
+from tests.distributed import HAS_EXPERT_GROUPS, needs_expert_groups, run_ranks
 from tests.models import tiny_model
 from tests.rollout_factory import dense_logprobs, sample_experiences, token_weights
 
@@ -58,7 +58,6 @@ NATIVE = {
     "expert parallel": {"fsdp_size": 2, "ep_size": 2},
     "expert and tensor parallel": {"tp_size": 2, "ep_size": 2},
 }
-HAS_NATIVE = hasattr(DistributedConfig, "ep_size")
 BF16 = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32, output_dtype=torch.bfloat16)
 
 
@@ -87,7 +86,7 @@ def every_setup(rank, batches, checkpoint):
     results["bf16"] = replay.score(shard(plain(), apart=("lm_head",), mp_policy=BF16), wrapped[0][0]).logprobs.detach()
     replay.scoring.check(checked := shard(plain()), [])
     results["sharded after a check"] = [isinstance(parameter, DTensor) for parameter in checked.parameters()]
-    for name, sizes in NATIVE.items() if HAS_NATIVE else ():
+    for name, sizes in NATIVE.items() if HAS_EXPERT_GROUPS else ():
         model = AutoModelForCausalLM.from_pretrained(checkpoint, distributed_config=DistributedConfig(**sizes)).train()
         assert isinstance(model.model.layers[0].mlp.experts.down_proj, DTensor)
         results[name] = accumulate(model, batches[name][rank], scale=sizes.get("fsdp_size", 1))
@@ -115,10 +114,8 @@ def ranks(batches, tmp_path_factory):
     return run_ranks(every_setup, batches, checkpoint)
 
 
-@pytest.mark.parametrize("name", [*WRAPPED, *NATIVE])
+@pytest.mark.parametrize("name", [*WRAPPED, *(pytest.param(name, marks=needs_expert_groups) for name in NATIVE)])
 def test_gradients_equal_one_process(ranks, batches, name):
-    if name in NATIVE and not HAS_NATIVE:
-        pytest.skip("this version of transformers has no ep_size")
     model = WRAPPED[name][0]() if name in WRAPPED else tiny_model("qwen3_moe")
     first, second = batches.get(name, batches["wrapped"])
     expected = accumulate(model, first if first is second else first + second, dense_logprobs)

@@ -23,7 +23,7 @@ from replay.losses import PRESETS, preset
 from replay.metrics import Metrics
 from replay.scoring.split import why_not_split
 from replay.step import MicroBatch, UpdateRule
-from tests.distributed import run_ranks
+from tests.distributed import HAS_EXPERT_GROUPS, run_ranks
 from tests.families import catalog
 from tests.families import test_score as families
 from tests.models import tiny_model
@@ -306,8 +306,7 @@ def test_a_config_tells_before_loading():
 @pytest.mark.filterwarnings("ignore::replay.errors.ReplayWarning")
 def test_every_preset_and_set_up_equals_one_process(tmp_path):
     qwen().save_pretrained(tmp_path)
-    has_experts = hasattr(DistributedConfig, "ep_size")
-    batches = data_for({name: case for name, case in SLOW_CASES.items() if has_experts or case.wrap != "experts"})
+    batches = data_for({name: case for name, case in SLOW_CASES.items() if HAS_EXPERT_GROUPS or case.wrap != "experts"})
     ranks = run_ranks(run_cases, pickle.dumps(batches), tmp_path)
     for name in batches:
         print(name)

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import replay
+from tests.distributed import experts_or_shards, needs_expert_groups
 from tests.models import GRANITE, GRANITE_ROLLOUTS
 from tests.trainers.runs import ONE_SGD_STEP, assert_same_weights, rows, run
 from trainers.cli import main
@@ -119,7 +120,8 @@ cli.run()
 def test_the_quick_start_learns_on_four_ranks_is_killed_while_it_saves_and_resumes_on_two(tmp_path):
     (script := tmp_path / "stalling.py").write_text(STALLING_RANK)
     folder, launcher = tmp_path / "run", ("--main_process_port", "29632", "--num_processes")
-    settings = ("parallel.experts=2", "parallel.sequence=2", "checkpoint.every=4", "steps=20", f"output_dir={folder}")
+    layout = f"parallel={{{experts_or_shards(2)}, sequence: 2}}"
+    settings = (layout, "checkpoint.every=4", "steps=20", f"output_dir={folder}")
     command = [*LAUNCH, "--multi_gpu", *launcher, "4", script, *settings]
     environment = os.environ | {"ACCELERATE_USE_CPU": "true", "PYTHONPATH": str(ROOT)}
     with subprocess.Popen(command, cwd=ROOT, env=environment) as process:
@@ -180,6 +182,7 @@ def test_ctrl_c_in_a_long_step_saves_before_the_launcher_kills(shop, tmp_path):
 
 
 @pytest.mark.real_model
+@needs_expert_groups
 def test_granite_learns_on_two_ranks_that_divide_its_experts(tmp_path):
     replay.save(list(replay.load(GRANITE_ROLLOUTS))[:24], tmp_path / "six-groups.parquet")
     settings = (f"data.rollouts={tmp_path / 'six-groups.parquet'}", "rollout.groups=6", "steps=2", "parallel.experts=2")

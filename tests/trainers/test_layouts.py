@@ -12,7 +12,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from replay import ReplayError, ReplayWarning
-from tests.distributed import run_ranks
+from tests.distributed import experts_or_shards, needs_expert_groups, run_ranks
 from tests.models import DATA, tiny_model
 from tests.trainers.runs import STEADY_ADAM, Workshop, assert_same_weights, rows, run, untimed
 from trainers import load_config, policy, train
@@ -20,20 +20,21 @@ from trainers.config.layout import Layout, layout_of
 from trainers.loading import plan_sharding
 from trainers.policy import Policy
 
+EXPERTS = experts_or_shards(2)
 CASES = {
     2: [
         ("shard: true", "every_term"),
-        ("experts: 2", "every_term"),
+        (EXPERTS, "every_term"),
         ("sequence: 2, shard: false", "every_term"),
-        ("experts: 2, sequence: 2", "online"),
+        (f"{EXPERTS}, sequence: 2", "online"),
         ("shard: true", "lora_on_experts"),
-        ("experts: 2", "dense_reference"),
+        (EXPERTS, "dense_reference"),
     ],
     4: [
-        ("experts: 2, sequence: 2", "every_term"),
-        ("experts: 2, sequence: 2", "one_sequence"),
-        ("experts: 4, sequence: 2", "lora"),
-        ("experts: 2", "one_sequence"),
+        (f"{EXPERTS}, sequence: 2", "every_term"),
+        (f"{EXPERTS}, sequence: 2", "one_sequence"),
+        (f"{experts_or_shards(4)}, sequence: 2", "lora"),
+        (EXPERTS, "one_sequence"),
         ("sequence: 4", "one_sequence"),
         ("shard: true", "one_sequence"),
     ],
@@ -136,7 +137,7 @@ def test_runs_resume_under_other_layouts_and_numbers_of_ranks_and_from_format_1(
     with tarfile.open(DATA / "checkpoint_v1.tar.xz") as archive:
         archive.extractall(tmp_path / "old", filter="data")
 
-    calls = [(tmp_path / name, "steps=2", "parallel={experts: 2, sequence: 2}") for name in ("full", "lora", "old")]
+    calls = [(tmp_path / name, "steps=2", f"parallel={{{EXPERTS}, sequence: 2}}") for name in ("full", "lora", "old")]
     run_ranks(on_ranks, resume, calls, world_size=4)
     assert_same_weights(tmp_path / "old/run", tmp_path / "old/expected", atol=1e-5)
     plain = "parallel={shard: true, experts: 1, sequence: 1}"
@@ -173,12 +174,13 @@ def test_the_settings_and_the_launcher_decide_the_layout(settings, ranks, launch
         ("qwen3_moe", 6, ["parallel.experts=2"], "8 experts cannot be stored evenly on 6 ranks"),
         ("qwen3_moe", 16, ["parallel.shard=true"], "some rank would hold none of its 8 experts"),
         ("qwen3", 2, ["parallel.experts=2"], "it has no experts"),
-        ("dbrx", 2, ["parallel.experts=2"], "no plan to send tokens"),
-        (
+        pytest.param("dbrx", 2, ["parallel.experts=2"], "no plan to send tokens", marks=needs_expert_groups),
+        pytest.param(
             "qwen3_moe",
             2,
             ["parallel.experts=2", "model.lora={rank: 2, target_parameters: [experts.down_proj]}"],
             "adapters on the routed experts",
+            marks=needs_expert_groups,
         ),
     ],
 )
@@ -187,6 +189,14 @@ def test_a_layout_that_cannot_work_is_refused_from_the_config_alone(tmp_path, fa
     config = load_config(None, [f"model.name={tmp_path}", "data.rollouts=none", *settings])
     with pytest.raises(ReplayError, match=reason):
         plan_sharding(config, layout_of(config, ranks), torch.device("cpu"))
+
+
+def test_expert_groups_are_refused_with_a_cure_where_transformers_has_none(tmp_path, monkeypatch):
+    monkeypatch.delattr("transformers.distributed.DistributedConfig.ep_size", raising=False)
+    tiny_model("qwen3_moe").config.save_pretrained(tmp_path)
+    config = load_config(None, [f"model.name={tmp_path}", "data.rollouts=none", "parallel.experts=2"])
+    with pytest.raises(ReplayError, match=r"which transformers 5\.27 has .* parallel\.shard=true"):
+        plan_sharding(config, layout_of(config, 2), torch.device("cpu"))
 
 
 def test_a_launcher_that_offloads_and_recomputes_still_trains(shop, tmp_path, monkeypatch):

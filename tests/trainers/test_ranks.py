@@ -9,11 +9,12 @@ import pytest
 
 from replay import ReplayError
 from replay.distributed import rank
-from tests.distributed import run_ranks
+from tests.distributed import experts_or_shards, run_ranks
 from tests.trainers.runs import ONE_SGD_STEP, STEADY_ADAM, assert_same_weights, distance, mean_id, rows, run, untimed
 
 NORMALISED = "loss={weight: {name: truncate, normalize: true}, kl: {coef: 0.1}, load_balancing: 0.1}"
-LAYOUTS = {"fsdp": "experts: 2, sequence: 2", "fsdp_lora": "experts: 2", "fsdp_handed_over": "experts: 2"}
+EXPERTS = experts_or_shards(2)
+LAYOUTS = {"fsdp": f"{EXPERTS}, sequence: 2", "fsdp_lora": EXPERTS, "fsdp_handed_over": EXPERTS}
 COMPARED = ["uneven", "one_sequence", "some_routes", "normalised", "online", "fsdp", "fsdp_lora"]
 
 

@@ -18,10 +18,10 @@ from rich.filesize import decimal
 from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import AutoConfig
-from transformers.distributed import DistributedConfig
 
 from benchmarks.models import QWEN
 from replay.models.sharding import sharded_loading
+from tests.distributed import needs_expert_groups
 from trainers import load_config
 from trainers.cli import main
 from trainers.config.layout import layout_of
@@ -67,7 +67,7 @@ def fake_ranks(count):
         dist.destroy_process_group()
 
 
-@pytest.mark.skipif(not hasattr(DistributedConfig, "ep_size"), reason="needs transformers 5.27")
+@needs_expert_groups
 @pytest.mark.parametrize(
     ("recipe", "number", "gpus"), [COMMANDS[0], *(pytest.param(*each, marks=pytest.mark.slow) for each in COMMANDS[1:])]
 )

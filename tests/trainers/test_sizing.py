@@ -14,7 +14,7 @@ from transformers import CONFIG_MAPPING, AutoConfig
 import replay
 from benchmarks.models import QWEN
 from replay.step import MicroBatch
-from tests.distributed import run_ranks
+from tests.distributed import experts_or_shards, needs_expert_groups, run_ranks
 from tests.models import MOE_CONFIGS, tiny_model
 from trainers import load_config
 from trainers.cli import main
@@ -126,8 +126,8 @@ def test_one_of_two_ranks_holds_what_was_estimated(tmp_path):
     tiny_model("qwen3_moe", **SHAPES["qwen3_moe"]).save_pretrained(tmp_path)
     cases = [
         ("parallel.sequence=2", BF16),
-        ("parallel.experts=2",),
-        ("parallel.experts=2", "parallel.sequence=2", LORA, BF16, RECOMPUTED),
+        (f"parallel={{{experts_or_shards(2)}}}",),
+        (f"parallel={{{experts_or_shards(2)}, sequence: 2}}", LORA, BF16, RECOMPUTED),
     ]
     assert_within_15_percent(cases, run_ranks(errors, tmp_path, cases, 2)[0])
 
@@ -169,7 +169,7 @@ def dry_run(capsys, *arguments):
     [
         ([], 60, 8, "parallel.shard=true"),
         (["rollout.max_new_tokens=65536", "batch.micro_tokens=65536"], 24, 8, "parallel.sequence="),
-        ([], 11, 16, "parallel.experts=8"),
+        pytest.param([], 11, 16, "parallel.experts=8", marks=needs_expert_groups),
     ],
 )
 def test_the_advised_settings_fit(wide, more, gigabytes, gpus, advised, capsys):

@@ -60,14 +60,17 @@ def why_no_expert_groups(layout: Layout, model_config: Any) -> str | None:
     import transformers
     from transformers.distributed import DistributedConfig
 
-    if not hasattr(DistributedConfig, "ep_size"):
-        return f"that needs DistributedConfig.ep_size, which transformers 5.27 has and {transformers.__version__} lacks"
     if not (experts := _stored_experts(model_config)):
         return "it has no experts. parallel.shard=true shards a dense model"
-    if set((model_config.get_text_config().base_model_ep_plan or {}).values()) != _EXPERT_STYLES:
-        return "transformers has no plan to send tokens to this family's experts. parallel.shard=true needs none"
     if experts % layout.ranks:
         return f"its {experts} experts cannot be stored evenly on {layout.ranks} ranks. Use a number that divides them"
+    if not hasattr(DistributedConfig, "ep_size"):
+        return (
+            f"that needs DistributedConfig.ep_size, which transformers 5.27 has and {transformers.__version__} lacks. "
+            "Upgrade it, or use parallel.shard=true"
+        )
+    if set((model_config.get_text_config().base_model_ep_plan or {}).values()) != _EXPERT_STYLES:
+        return "transformers has no plan to send tokens to this family's experts. parallel.shard=true needs none"
     return None
 
 
