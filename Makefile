@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install train collapse test test-slow test-real test-verl lint bench wheels gpu lock
+.PHONY: install train collapse test test-slow test-real test-verl test-oldest lint bench wheels gpu lock
 
 install: $(INSTALLED)
 
@@ -42,6 +42,17 @@ $(VERL)/.installed: tests/integrations/verl/requirements.txt
 
 test-verl: $(VERL)/.installed
 	$(VERL)/bin/pytest tests/integrations/verl $(ARGS)
+
+# The oldest torch, transformers and TRL that the project accepts. GPU images lag behind, and often hold these.
+OLDEST := build/oldest
+$(OLDEST)/.installed: pyproject.toml Makefile
+	test -x $(OLDEST)/bin/python || $(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/python -m pip install --quiet --editable '.[dev]' \
+		'torch==2.11.*' 'transformers==5.17.*' 'accelerate==1.15.*' 'trl==1.20.*'
+	touch $@
+
+test-oldest: $(OLDEST)/.installed
+	OMP_NUM_THREADS=1 $(OLDEST)/bin/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
