@@ -105,7 +105,7 @@ class Baseline:
             report_to="none",
             disable_tqdm=True,
         )
-        warnings.filterwarnings("ignore", "You are using 'rollout_func'")
+        warnings.filterwarnings("ignore", "You are using .rollout_func")
         trainer = GRPOTrainer(
             copy.deepcopy(self.model, {id(each): each for each in self.model.parameters()}),
             lambda **_: [each.reward for each in self.rollouts],

@@ -5,10 +5,12 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
 
 from replay.models.loading import fp32_names
 
+PENALISES_PADDING = transformers.__version__.startswith("5.17.")  # with a repetition penalty, in `generate`
 DATA = Path(__file__).parent / "data"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 GRANITE_ROLLOUTS = Path(__file__).parents[1] / "data" / "granite_rollouts.jsonl.xz"

@@ -132,7 +132,7 @@ def run_trl(folder):
     return folder
 
 
-@pytest.mark.filterwarnings("ignore:You are using 'rollout_func'")
+@pytest.mark.filterwarnings("ignore:You are using .rollout_func")
 @pytest.mark.parametrize("run", [run_our_trainer, run_trl])
 def test_every_panel_shows_something_that_a_real_run_logs(private_wandb, service, url, tmp_path, run):  # noqa: F811
     folder = run(tmp_path)

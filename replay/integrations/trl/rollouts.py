@@ -63,7 +63,7 @@ class RolloutFunction:
     def _sample(self, prompts: list[Any], trainer: Any) -> list[Experience | None]:
         if trainer.args.max_completion_length is None:
             raise ReplayError("With a sampler, set max_completion_length.")
-        prompt_ids, images, _ = trainer._tokenize_prompts(prompts)
+        prompt_ids, images, *_ = trainer._tokenize_prompts(prompts)  # TRL 1.20 returns a third value
         if images is not None:
             raise ReplayError("Samplers take text only. For images, return experiences from a rollout_func.")
         if self.must_push or self.sampler.version != trainer.state.global_step:

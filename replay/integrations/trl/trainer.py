@@ -120,6 +120,11 @@ class ReplayGRPOTrainer(GRPOTrainer):
 
         with generation.colocated_engine_with(engine_options):
             super().__init__(*args, rollout_func=self._rollouts, **kwargs)
+        if sampler is not None and getattr(self.accelerator.parallelism_config, "tp_size", 1) > 1:
+            raise ReplayError(
+                "Tensor-parallel ranks must train on the same samples, and a sampler draws others for each rank. "
+                "Leave out sampler, to use TRL's generation."
+            )
         self.recipe = None if recipe is None else settings.reconciled(recipe, self.args)
         shown = {"model": self.model.config.name_or_path, "recipe": self.recipe or self.args.loss_type}
         shown |= self._score_options | {name: getattr(self.args, name, None) for name in _REPORTED_SETTINGS}

@@ -2,10 +2,12 @@
 
 from collections import Counter
 from contextlib import ExitStack, contextmanager
+from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
+from packaging.version import Version
 from trl.generation import vllm_client, vllm_generation
 from trl.trainer import grpo_trainer
 
@@ -89,19 +91,22 @@ def colocated(server):
     return start
 
 
+def has_vllm(min_version="0"):
+    return Version(min_version) <= Version("0.32.0")
+
+
 @contextmanager
 def vllm(model, mode, **options):
     """Yields the `GRPOConfig`'s settings. TRL's client and generation are real; its weight sync needs NCCL."""
     with Server(model, **options) as server, ExitStack() as stack:
+        model.name_or_path = stack.enter_context(TemporaryDirectory())  # TRL reads a colocated engine's config there
+        model.config.save_pretrained(model.name_or_path)
 
         def sync_weights(generation):
             server.model.load_state_dict(generation.model.state_dict())
 
         for owner, name, value in [
-            *[
-                (module, "is_vllm_available", lambda **_: True)
-                for module in (vllm_client, vllm_generation, grpo_trainer)
-            ],
+            *[(module, "is_vllm_available", has_vllm) for module in (vllm_client, vllm_generation, grpo_trainer)],
             (vllm_client, "_HAS_GENERATE_LOGPROBS", True),
             (vllm_client.VLLMClient, "init_communicator", lambda *_, **__: None),
             (vllm_generation.VLLMGeneration, "sync_weights", sync_weights),

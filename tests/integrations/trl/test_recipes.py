@@ -4,13 +4,17 @@ import math
 import os
 import runpy
 from dataclasses import replace
+from functools import wraps
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 import wandb
+from accelerate import ParallelismConfig
 from peft import LoraConfig
 from transformers import TrainerCallback
+from trl import GRPOTrainer
 
 import replay
 from replay import ReplayError, losses
@@ -21,7 +25,7 @@ from tests.integrations.trl.runs import PROMPTS, assert_same_weights, build, log
 from tests.rollout_factory import TRUNCATED
 from trainers.quickstart.task import END, build_tokenizer
 
-pytestmark = pytest.mark.filterwarnings("ignore:You are using 'rollout_func'")
+pytestmark = pytest.mark.filterwarnings("ignore:You are using .rollout_func")
 
 
 @pytest.fixture(scope="module")
@@ -236,6 +240,19 @@ def nothing(prompts, trainer):
 def test_what_cannot_work_is_refused(tmp_path, options, message):
     with pytest.raises(ReplayError, match=message):
         build(tmp_path, **{"rollout_func": nothing} | options).train()
+
+
+def test_a_sampler_is_refused_under_tensor_parallelism(tmp_path, monkeypatch):
+    stock = GRPOTrainer.__init__
+
+    @wraps(stock)
+    def on_two_tensor_parallel_ranks(trainer, *args, **kwargs):
+        stock(trainer, *args, **kwargs)
+        trainer.accelerator = SimpleNamespace(parallelism_config=ParallelismConfig(tp_size=2))
+
+    monkeypatch.setattr(GRPOTrainer, "__init__", on_two_tensor_parallel_ranks)
+    with pytest.raises(ReplayError, match="must train on the same samples"):
+        build(tmp_path, sampler=object())
 
 
 def test_dr_grpo_takes_its_length_from_trl_and_warns_about_scaled_rewards(tmp_path):

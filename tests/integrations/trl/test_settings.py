@@ -16,7 +16,7 @@ from replay import ReplayError, ReplayWarning, errors, losses
 from replay.integrations.trl.settings import Settings
 from tests.integrations.trl.runs import assert_same_weights, build, policy, record, serve
 
-pytestmark = pytest.mark.filterwarnings("ignore:You are using 'rollout_func'")
+pytestmark = pytest.mark.filterwarnings("ignore:You are using .rollout_func")
 FIELDS = {each.name: each for each in fields(GRPOConfig)}
 
 # Read by code of TRL's that runs whatever the source and the loss are.
