@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -33,6 +34,9 @@ WRAPPED_CHILDREN = (COMPILED_CHILD, "_checkpoint_wrapped_module", "_fsdp_wrapped
 CHECKPOINT_FUNCTIONS = ("_gradient_checkpointing_func", "checkpoint_fn")
 # The methods in which `generate` builds its logits processors and its stopping criteria from the final settings.
 PROCESSORS_BUILDER, CRITERIA_BUILDER = "_get_logits_processor", "_get_stopping_criteria"
+# The states that a cache's `reorder_cache` leaves out: MiniMax's, and in transformers 5.17 Qwen4's and DeepSeek-V4's.
+_BATCH_AXES = {"linear_cache": 0, "position_ids": 1}
+_BATCH_AXES |= dict.fromkeys(("buffer_kv", "buffer_gate", "compressed_kv", "overlap_kv", "overlap_gate"), 0)
 
 
 def allow_loading_jagged_tensors() -> None:
@@ -125,6 +129,19 @@ def attention_kind(config: Any) -> str:
 
 def is_stateful(model: Any) -> bool:
     return getattr(model, "_is_stateful", False)
+
+
+def reorder_cache(cache: Any, rows: Tensor) -> None:
+    """Keep these rows of a model's cache, also of the states that its own method may forget."""
+    forgotten = [
+        (owner, name, tree_map_only(Tensor, partial(Tensor.index_select, dim=axis, index=rows), vars(owner)[name]))
+        for owner in (cache, *getattr(cache, "layers", ()))
+        for name, axis in _BATCH_AXES.items()
+        if name in vars(owner)
+    ]
+    cache.reorder_cache(rows)
+    for owner, name, states in forgotten:
+        setattr(owner, name, states)
 
 
 def fp32_patterns(model: Any, *, under_fp16: bool = False) -> list[str]:

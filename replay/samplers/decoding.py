@@ -12,9 +12,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from transformers import masking_utils
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from replay.errors import warn_once
+from replay.models.internals import reorder_cache
 from replay.routing import RoutingRun
 from replay.transfer import to_device
 
@@ -97,9 +99,7 @@ class CachedBatch:
         self._rows, self._inputs, self._graph = np.arange(len(rows)), rows.new_empty(3, len(rows)), None
         self._attention_mask = self._attention_mask[rows]
         if not self._has_slots:
-            self._cache.reorder_cache(rows)
-            if hasattr(self._cache, "linear_cache"):  # MiniMax keeps recurrent states that its reorder_cache forgets
-                self._cache.linear_cache = [state[rows] if len(state) else state for state in self._cache.linear_cache]
+            reorder_cache(self._cache, rows)
             return
         self._graphs &= self._last_slot - self._slot >= _FEWEST_GRAPHED_STEPS
         width = min(self._slot + (_GRAPHED_STEPS if self._graphs else _EAGER_STEPS), self._last_slot)
@@ -112,7 +112,7 @@ class CachedBatch:
         tokens, positions, slots = self._inputs
         if self._has_slots:
             self._attention_mask.index_fill_(1, slots[:1], 1)
-        elif all(getattr(self._cache, "is_linear", None) or [False]):  # Mamba multiplies its inputs by the mask
+        elif _is_recurrent(self._cache):  # Mamba multiplies its inputs by the mask
             self._attention_mask = self._attention_mask[:, -1:]
         else:
             self._attention_mask = F.pad(self._attention_mask, (0, 1), value=1)
@@ -132,12 +132,20 @@ def can_pad(model: Any) -> bool:
     accepted = inspect.signature(model.forward).parameters
     is_recurrent = set(getattr(model.config, "layer_types", None) or ["attention"]) <= {"linear_attention", "mamba"}
     sees_padding = "attention_mask" in accepted and ("position_ids" in accepted or is_recurrent)
+    if model.config.model_type == "deepseek_v4":  # without this function, it compresses padding along with the tokens
+        return hasattr(masking_utils, "create_compression_mask")
     return sees_padding and model.config.model_type != "minimax"  # its cached steps go wrong even so
 
 
 def _is_plain(kv: Any) -> bool:
     """Whether a cache holds every token's keys and values in every layer, and nothing else."""
     return type(kv) is DynamicCache and all(type(each) is DynamicLayer and each.is_initialized for each in kv.layers)
+
+
+def _is_recurrent(kv: Any) -> bool:
+    """Whether no layer holds keys. transformers 5.17 also calls a layer linear that has a window of them as well."""
+    is_linear = getattr(kv, "is_linear", None) or [False]
+    return all(is_linear) and not any(isinstance(each, DynamicLayer) for each in kv.layers)
 
 
 class _Slots(DynamicLayer):
