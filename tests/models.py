@@ -10,7 +10,8 @@ from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
 
 from replay.models.loading import fp32_names
 
-PENALISES_PADDING = transformers.__version__.startswith("5.17.")  # with a repetition penalty, in `generate`
+ON_5_17 = transformers.__version__.startswith("5.17.")
+PENALISES_PADDING = ON_5_17  # with a repetition penalty, in `generate`
 DATA = Path(__file__).parent / "data"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 GRANITE_ROLLOUTS = Path(__file__).parents[1] / "data" / "granite_rollouts.jsonl.xz"
@@ -52,6 +53,11 @@ def randomise(model):
             tensor.normal_(std=0.15)
         elif tensor.is_floating_point() and ("bias" in name or "per_expert_scale" in name):
             tensor.add_(0.1 * torch.randn_like(tensor))
+
+
+def skip_if_it_fails_in_bf16(family):
+    if ON_5_17 and family == "deepseek_v4":
+        pytest.skip("the stock model, loaded in bf16, hands its norms' fp32 output to bf16 layers")
 
 
 def restore_fp32_modules(model):

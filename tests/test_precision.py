@@ -6,6 +6,7 @@ import torch
 from replay import precision
 from replay.models.loading import fp32_names, round_buffers
 from tests.families.catalog import FAMILIES, build
+from tests.models import skip_if_it_fails_in_bf16
 
 
 @pytest.fixture(autouse=True)
@@ -42,6 +43,7 @@ COMMON = ("granitemoe", "ernie4_5_moe", "deepseek_v3", "minimax")
     "family", [name if name in COMMON else pytest.param(name, marks=pytest.mark.slow) for name in FAMILIES]
 )
 def test_fp32_masters_compute_as_the_stock_half_model_and_keep_fp32_gradients(family):
+    skip_if_it_fails_in_bf16(family)
     masters, half = build(family), build(family)
     spared = fp32_names(masters)
     for name, tensor in half.state_dict(keep_vars=True).items():

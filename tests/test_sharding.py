@@ -11,7 +11,7 @@ import replay
 from replay import ReplayError
 from replay.models.export import Export
 from replay.samplers.weights import served_weights
-from tests.distributed import run_ranks
+from tests.distributed import HAS_EXPERT_GROUPS, run_ranks
 from tests.models import tiny_model
 from tests.rollout_factory import gradients, sample_experiences
 from trainers import load_config
@@ -64,13 +64,14 @@ def save_with_samples(family, folder):
 
 @pytest.mark.slow
 def test_shards_hold_the_checkpoints_weights_and_give_the_stock_gradient(tmp_path):
+    experts = 2 if HAS_EXPERT_GROUPS else 1
     cases = [
-        ("granitemoe", 2, torch.float32, 0),
+        ("granitemoe", experts, torch.float32, 0),
         ("qwen3_next", 1, torch.float32, 0),
         ("gpt2", 1, torch.float32, 0),
         ("deepseek_v3", 1, torch.bfloat16, 0),
         ("ernie4_5_moe", 1, torch.bfloat16, 2),
-        ("ernie4_5_moe", 2, torch.bfloat16, 0),
+        ("ernie4_5_moe", experts, torch.bfloat16, 0),
     ]
     for family in {family for family, *_ in cases}:
         save_with_samples(family, tmp_path / family)

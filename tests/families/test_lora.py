@@ -40,7 +40,8 @@ def test_default_adapters_spare_the_experts_and_all_learn_merge_and_resume(name,
     with torch.no_grad():
         for parameter in adapters.values():
             parameter.normal_(std=0.03, generator=torch.Generator().manual_seed(0))
-    loss_of(model, TOKENS).backward()
+    # One of DeepSeek-V4's compressors has nothing to do before 128 tokens.
+    loss_of(model, random_tokens(length=130) if name == "deepseek_v4" else TOKENS).backward()
     assert not [key for key, parameter in adapters.items() if parameter.grad is None]
 
     expected = logits_of(model, TOKENS)

@@ -12,7 +12,7 @@ from replay.routing import UnsupportedRouter, find_routers, force_routes, record
 from replay.routing.discovery import locate
 from replay.routing.taps import Tap
 from tests.families.catalog import FAMILIES, MULTIMODAL_CONFIGS, REFUSED, build, shared
-from tests.models import MOE_CONFIGS, restore_fp32_modules
+from tests.models import MOE_CONFIGS, restore_fp32_modules, skip_if_it_fails_in_bf16
 from tests.routing.helpers import assert_identical, logits_of, loss_of, random_routes, random_tokens, take_gradients
 
 TOKENS = random_tokens()
@@ -78,6 +78,7 @@ def logits_and_gradients(model):
 def test_own_routes_change_no_bit(name, dtype):
     model = shared(name) if dtype == torch.float32 else build(name, dtype)
     if dtype != torch.float32:
+        skip_if_it_fails_in_bf16(name)
         restore_fp32_modules(model)
     stock = logits_and_gradients(model)
     with record_routes(model) as recording, torch.no_grad():
@@ -145,7 +146,7 @@ def choosing_experts(choose, call, logits):
 def router_logits(name, call):
     output, router = call["output"], call["router"]
     # Inkling returns no logits for its shared experts. What the others return depends on the version of transformers.
-    if name.startswith(("inkling_text", "granitemoe", "longcat_flash")):
+    if name.startswith(("inkling_text", "aria_text", "granitemoe", "longcat_flash")):
         return call["input"].flatten(0, -2) @ getattr(router, "classifier", router).weight.T
     if name == "gemma4_text":
         return output[0].log()
@@ -164,9 +165,9 @@ def weights_received(name, call, num_experts):
         return dense.index_put((tokens, torch.arange(num_experts).repeat_interleave(torch.tensor(counts))), weights)
     _, ids, weights = call["experts"]
     dense = dense.scatter_add(1, ids, weights.float())
-    # The block applies the identity experts itself, and returns logits too, only after transformers 5.17.
-    if name == "longcat_flash" and len(call["output"]) == 3:
-        _, weights, ids = call["output"]
+    # In later versions of transformers, the block applies its identity experts itself and hands on no id of theirs.
+    if name == "longcat_flash" and ids.max() < call["router"].num_experts:
+        *_, weights, ids = call["output"]
         dense = dense.scatter_add(1, ids, weights * (ids >= call["router"].num_experts))
     return dense
 

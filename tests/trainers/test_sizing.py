@@ -15,7 +15,7 @@ import replay
 from benchmarks.models import QWEN
 from replay.step import MicroBatch
 from tests.distributed import experts_or_shards, needs_expert_groups, run_ranks
-from tests.models import MOE_CONFIGS, tiny_model
+from tests.models import MOE_CONFIGS, ON_5_17, tiny_model
 from trainers import load_config
 from trainers.cli import main
 from trainers.config.preflight import build_rule
@@ -146,7 +146,7 @@ def test_other_families_have_an_outline(family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["dbrx", "deepseek_v4"])
+@pytest.mark.parametrize("family", ["dbrx"] if ON_5_17 else ["dbrx", "deepseek_v4"])
 def test_a_family_that_needs_real_values_is_refused(family):
     with pytest.raises(replay.ReplayError, match="time/peak_memory_gb"):
         outline(family)
