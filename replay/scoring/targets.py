@@ -199,10 +199,11 @@ def _unmasked_rows(mask: Tensor, distribution: Distribution) -> Support:
 
 
 def _as_sampled(experience: Experience, scored: Tensor, distribution: Distribution) -> SampledSequence:
+    sampling = distribution.sampling
+    sequence = SampledSequence(experience.tokens, experience.prompt_length, scored, sampling, experience.engine)
+    if not sampling.reweights:
+        return sequence
     # An engine counts presence and frequency from the start of each turn. A token that is masked out only for its
     # unusable logprob is still the model's own, and starts no turn.
     is_output = (experience.action_mask | experience.logprobs.isnan()).int()
-    turn_starts = (is_output.diff() == 1).nonzero().flatten() + 1
-    return SampledSequence(
-        experience.tokens, experience.prompt_length, scored, distribution.sampling, experience.engine, turn_starts
-    )
+    return sequence._replace(turn_starts=(is_output.diff() == 1).nonzero().flatten() + 1)
