@@ -45,7 +45,7 @@ class OperationCounter(TorchDispatchMode):
 def run(device: torch.device | str) -> Iterator[Row]:
     layers = sized(LAYERS, 2)
     model, batch = narrow_granite(layers).to(device), rollouts(layers).to(device)
-    layouts = {"padded": "the same layout", "shared": "shared prompt"}
+    layouts = {"padded": "the same layout", "packed": "packed", "shared": "shared prompt"}
     replayed(model, batch, "shared")  # the model's one check of its attention needs the real one
     for checkpointing in (False, True):
         if checkpointing:

@@ -58,11 +58,11 @@ def pack_inputs(model: nn.Module, pack: Pack, dense: bool, split: SplitLayout | 
         masks: dict[str, Tensor | None] = dict.fromkeys(kinds)
         dtype = stock.dtype if attention_kind(config) == "eager" else torch.bool
         for kind in kinds - {"linear_attention"}:
-            attention = TreeAttention(
-                pack, window if kind == "sliding_attention" else None, device, _repeats(stock, config), split
-            )
+            attention = TreeAttention(pack, window if kind == "sliding_attention" else None, device, split)
             masks[kind] = attention.dense(dtype) if dense else TreeMask.of(attention)
         inputs["attention_mask"] = masks if len(masks) > 1 else masks.popitem()[1]
+        if not dense and attention_kind(config) == "sdpa":
+            _accept_packs("sdpa")
     if "linear_attention" in kinds:
         # The convolution reads each slot's sequence number, and the delta rule reads the bounds.
         inputs["seq_idx"] = to_device(pack.owners.astype(np.int32)[None], device)
@@ -70,29 +70,24 @@ def pack_inputs(model: nn.Module, pack: Pack, dense: bool, split: SplitLayout | 
         return inputs
     attention = TreeAttention(pack, None, device)
     if split is not None:
-        _accept_segments(attention_kind(config))
+        _accept_packs(attention_kind(config))
         inputs["replay_split"] = split
     if attention.key_slots is None:
         return inputs | attention.bounds
-    _accept_segments(attention_kind(config))
+    _accept_packs(attention_kind(config))
     return inputs | {"replay_segments": (attention.key_slots, attention.bounds)}
 
 
-def _repeats(stock: nn.Module, config: Any) -> int:
-    """How many times transformers repeats each key head before it calls SDPA with a mask."""
-    layers = [module for module in stock.modules() if vars(module).get("config") is config]
-    return math.gcd(*(vars(layer).get("num_key_value_groups", 0) for layer in layers)) or 1
-
-
-def _accept_segments(kind: str) -> None:
-    """Wrap transformers' attention function of this name, for good. Calls without segments pass through."""
+def _accept_packs(kind: str) -> None:
+    """Wrap transformers' attention function of this name, for good. Calls that are not on a pack pass through."""
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, AttentionInterface
 
     # Loading a hub kernel registers its name anew, even in the middle of a forward pass. So the wrapper goes in the
     # table that models read first, and looks up the registered function at each call.
     current, registered = ALL_ATTENTION_FUNCTIONS[kind], AttentionInterface()
 
-    def attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
         if (split := kwargs.pop("replay_split", None)) is not None:
             if kwargs.get("s_aux") is not None:  # attention sinks, one for each head
                 kwargs["s_aux"] = kwargs["s_aux"].chunk(split.ranks)[split.rank]
@@ -101,12 +96,28 @@ def _accept_segments(kind: str) -> None:
         if (segments := kwargs.pop("replay_segments", None)) is not None:
             key, value = (_gather(states, to_device(segments[0], states.device)) for states in (key, value))
             kwargs.update(segments[1])
+        is_tree = isinstance(args[0] if args else kwargs.get("attention_mask"), TreeMask)
+        # A position bias is added to the mask, which then goes to torch's own attention.
+        if is_tree and registered[kind] is sdpa_attention_forward and kwargs.get("position_bias") is None:
+            module = _Ungrouped(module)
         return registered[kind](module, query, key, value, *args, **kwargs)
 
     if getattr(current, "__code__", None) is not attend.__code__:
         if current is not registered.get(kind):  # the user's own, set in that same table
             registered[kind] = current
         ALL_ATTENTION_FUNCTIONS[kind] = attend
+
+
+class _Ungrouped:
+    """An attention layer for which transformers does not repeat the key heads, as it otherwise would under a mask."""
+
+    num_key_value_groups = 1
+
+    def __init__(self, layer: nn.Module) -> None:
+        self._layer = layer
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._layer, name)
 
 
 def _gather(states: Tensor, slots: Tensor) -> Tensor:
@@ -122,12 +133,10 @@ class TreeAttention:
         bounds: where each segment's queries and keys begin, under the names that transformers gives them.
     """
 
-    def __init__(
-        self, pack: Pack, window: int | None, device: torch.device, repeats: int = 1, split: SplitLayout | None = None
-    ) -> None:
+    def __init__(self, pack: Pack, window: int | None, device: torch.device, split: SplitLayout | None = None) -> None:
         self.window = window if window is not None and window <= pack.positions.max() else None
         self.device, self.split, self.was_made_dense = device, split, False
-        self.pack, self._repeats, self._on_device = pack, repeats, partial(to_device, device=device)
+        self.pack, self._on_device = pack, partial(to_device, device=device)
         self._block_tokens = _BLOCK_TOKENS["cpu" if device.type == "cpu" else "gpu"]
         reach = len(pack) if self.window is None else self.window - 1
         keys = [slots[-added - reach :] for slots, added in zip(pack.slots, pack.added, strict=True) if added]
@@ -152,8 +161,7 @@ class TreeAttention:
     @never_compiled
     def attend(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
         """All tensors are [1, heads, this process's slots, dim]; `options` are those of SDPA."""
-        if not options.pop("enable_gqa", False) and self._repeats > 1:
-            key, value = key[:, :: self._repeats], value[:, :: self._repeats]
+        options.pop("enable_gqa", None)  # the shapes tell
         device = query.device
         if device.type in _FLASH_DEVICES and query.dtype != torch.float64 and torch.is_autocast_enabled(device.type):
             # Autocast does not cover the Flash call.
@@ -190,7 +198,6 @@ class TreeAttention:
         """What `with_flash` computes, from the same tensors, for any device, dtype and head width."""
         if query.is_cpu:
             options["enable_gqa"] = True
-            key, value = key.contiguous(), value.contiguous()  # a view would keep the repeated heads for backward
         elif (repeats := query.shape[1] // key.shape[1]) > 1:  # a GPU has no fused kernel for groups under a mask
             key, value = key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
         # One split each: a slice per block would cost a full-size gradient per block.

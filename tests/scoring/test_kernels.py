@@ -3,6 +3,7 @@
 import inspect
 import sys
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from itertools import pairwise
 from types import ModuleType
@@ -18,6 +19,7 @@ from transformers.integrations import hub_kernels
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import replay
+from benchmarks import operations
 from replay.scoring import attention
 from replay.scoring.attention import TreeAttention
 from replay.scoring.layouts import pack_apart, pack_shared
@@ -177,6 +179,37 @@ def test_an_sdpa_model_gathers_each_key_head_once_for_flash(flash_calls, batch, 
     model = tiny_model("mixtral", sliding_window=window, **GROUPED)
     assert_equals_dense(model, model, batch, "shared")
     assert {keys.shape[1] for keys in flash_calls} == {2}
+
+
+@pytest.mark.parametrize(("layout", "allowed"), [("padded", 1), ("packed", 1), ("shared", 7)])
+def test_replay_adds_few_operations_to_a_layer(layout, allowed):
+    """One gathers the forced experts' scores. Sharing gathers keys and values, each in one and back in two."""
+
+    def added(layers):
+        model, batch = operations.narrow_granite(layers), operations.rollouts(layers)
+        step = partial(operations.replayed, layout=layout)
+        step(model, batch)
+        with operations.as_on_a_gpu(CPU):
+            ours = operations.count_step(step, model, batch)
+        return ours.total() - operations.count_step(operations.plain, model, batch).total()
+
+    assert 0 <= added(3) - added(2) <= allowed
+
+
+def test_a_users_own_sdpa_function_gets_the_real_layer_and_other_calls_stay_stock(monkeypatch, batch):
+    model, layers = tiny_model("mixtral", **GROUPED), set()
+    monkeypatch.setattr(ALL_ATTENTION_FUNCTIONS, "_local_mapping", {})
+    stock, before = ALL_ATTENTION_FUNCTIONS["sdpa"], model(input_ids=batch.input_ids).logits
+    assert_equals_dense(model, model, batch, "shared")
+    assert torch.equal(model(input_ids=batch.input_ids).logits, before)
+
+    def own(layer, *args, **kwargs):
+        layers.add(layer)
+        return stock(layer, *args, **kwargs)
+
+    ALL_ATTENTION_FUNCTIONS["sdpa"] = own
+    assert_equals_dense(model, model, batch, "shared")
+    assert layers == {layer.self_attn for layer in model.model.layers}
 
 
 @pytest.fixture
