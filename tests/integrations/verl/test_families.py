@@ -20,6 +20,8 @@ OLDER = {
     "deepseek_v2": {"topk_method": "greedy"},
     "glm_moe_dsa": {"mlp_layer_types": ["dense", "sparse", "sparse"], "attn_implementation": "eager"},
 }
+# verl would shard Aria's expert matrices a second time, after their layer, and then fail with or without replay.
+WRAPPING = {"aria_text": "+actor.fsdp_config.wrap_policy.transformer_layer_cls_to_wrap=[AriaTextDecoderLayer]"}
 
 
 def as_samples(tokens, routes):
@@ -40,7 +42,8 @@ def test_padded_logprobs_and_packed_gradients_follow_the_routes(name, tmp_path):
     expected = logits.log_softmax(-1).gather(2, tokens[:, 3:, None])[..., 0]
     (-expected.mean()).backward()
     checkpointing = f"model.enable_gradient_checkpointing={model.supports_gradient_checkpointing}"
-    samples, worker = as_samples(tokens, routes), build_worker(tmp_path, f"{SETTINGS} {checkpointing}")
+    worker = build_worker(tmp_path, f"{SETTINGS} {checkpointing} {WRAPPING.get(name, '')}")
+    samples = as_samples(tokens, routes)
     padded = logprobs(worker.compute_log_prob, samples, use_remove_padding=False)
     torch.testing.assert_close(torch.stack(padded), expected, rtol=0, atol=1e-4)
     gradients, metrics = step(worker, samples, padded)
