@@ -146,7 +146,9 @@ def test_other_families_have_an_outline(family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["dbrx"] if ON_5_17 else ["dbrx", "deepseek_v4"])
+@pytest.mark.parametrize(
+    "family", ["dbrx", pytest.param("deepseek_v4", marks=pytest.mark.skipif(ON_5_17, reason="it needs none there"))]
+)
 def test_a_family_that_needs_real_values_is_refused(family):
     with pytest.raises(replay.ReplayError, match="time/peak_memory_gb"):
         outline(family)

@@ -69,6 +69,11 @@ class MonitorCallback(TrainerCallback):
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
         reduced, self.reduced = self.reduced, Reduced()
+        # After TRL 1.20, an evaluation's keys begin as its runtime's does, which may name the dataset.
+        if runtime := min((key for key in logs if key.endswith("_runtime")), key=len, default=None):
+            prefix = runtime.removesuffix("runtime")
+            if prefix != "train_":
+                logs = logs | {"eval_" + key.removeprefix(prefix): logs[key] for key in logs if key.startswith(prefix)}
         reduced.update({ours: logs[theirs] for theirs, ours in _SHARED_KEYS.items() if logs.get(theirs) is not None})
         if reduced:
             self._monitor.log(reduced, state.global_step)

@@ -165,6 +165,13 @@ def test_the_embedded_sampler_follows_a_lora_policy_and_evaluation_is_kept_apart
     assert logged(tmp_path)[-1]["eval/reward"] == 0.5
 
 
+def test_each_of_several_evaluation_sets_reaches_the_monitor(tmp_path, recorded):
+    trainer = build(tmp_path, rollout_func=serve(recorded))
+    trainer.train()
+    trainer.evaluate({"easy": trainer.eval_dataset, "hard": trainer.eval_dataset})
+    assert [row["eval/reward"] for row in logged(tmp_path) if "eval/reward" in row] == [0.5, 0.5]
+
+
 def test_the_sampler_follows_weights_that_change_without_a_step(tmp_path):
     model = policy()
     with build_sampler(SamplerConfig(embedded={"precision": "fp32"}), model, stop_token_ids=[END]) as sampler:
