@@ -11,7 +11,6 @@ from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
 from replay.models.loading import fp32_names
 
 ON_5_17 = transformers.__version__.startswith("5.17.")
-PENALISES_PADDING = ON_5_17  # with a repetition penalty, in `generate`
 DATA = Path(__file__).parent / "data"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 GRANITE_ROLLOUTS = Path(__file__).parents[1] / "data" / "granite_rollouts.jsonl.xz"

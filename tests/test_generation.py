@@ -7,7 +7,7 @@ from transformers import GenerationConfig, StoppingCriteria, TemperatureLogitsWa
 
 import replay
 from replay import ReplayError, ReplayWarning, Sampling
-from tests.models import PENALISES_PADDING, tiny_model
+from tests.models import ON_5_17, tiny_model
 from tests.scoring.test_media import image_experience, vision_language_moe
 
 PROMPTS = torch.tensor([[0, 0, 5, 6, 7], [8, 9, 10, 11, 12]])
@@ -51,7 +51,7 @@ def odd_tokens_only(input_ids, scores):
         pytest.param(
             {"repetition_penalty": 1.5, "top_k": 0},
             Sampling(repetition_penalty=1.5),
-            marks=pytest.mark.xfail(PENALISES_PADDING, reason="it penalises padding"),
+            marks=pytest.mark.xfail(ON_5_17, reason="it penalises padding"),
         ),
         ({"sequence_bias": [[[50], 2.0]], "renormalize_logits": True}, Sampling(top_k=50, logit_bias={50: 2})),
         ({"top_k": 0, "min_new_tokens": 1}, Sampling()),

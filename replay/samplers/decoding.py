@@ -129,12 +129,13 @@ class CachedBatch:
 
 def can_pad(model: Any) -> bool:
     """Whether left padding leaves the model's logits as they are: it must be told each position, or be recurrent."""
-    accepted = inspect.signature(model.forward).parameters
-    is_recurrent = set(getattr(model.config, "layer_types", None) or ["attention"]) <= {"linear_attention", "mamba"}
-    sees_padding = "attention_mask" in accepted and ("position_ids" in accepted or is_recurrent)
+    if model.config.model_type == "minimax":  # its cached steps go wrong even so
+        return False
     if model.config.model_type == "deepseek_v4":  # without this function, it compresses padding along with the tokens
         return hasattr(masking_utils, "create_compression_mask")
-    return sees_padding and model.config.model_type != "minimax"  # its cached steps go wrong even so
+    accepted = inspect.signature(model.forward).parameters
+    is_recurrent = set(getattr(model.config, "layer_types", None) or ["attention"]) <= {"linear_attention", "mamba"}
+    return "attention_mask" in accepted and ("position_ids" in accepted or is_recurrent)
 
 
 def _is_plain(kv: Any) -> bool:

@@ -69,11 +69,7 @@ class MonitorCallback(TrainerCallback):
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
         reduced, self.reduced = self.reduced, Reduced()
-        # After TRL 1.20, an evaluation's keys begin as its runtime's does, which may name the dataset.
-        if runtime := min((key for key in logs if key.endswith("_runtime")), key=len, default=None):
-            prefix = runtime.removesuffix("runtime")
-            if prefix != "train_":
-                logs = logs | {"eval_" + key.removeprefix(prefix): logs[key] for key in logs if key.startswith(prefix)}
+        logs = logs | _under_eval(logs)
         reduced.update({ours: logs[theirs] for theirs, ours in _SHARED_KEYS.items() if logs.get(theirs) is not None})
         if reduced:
             self._monitor.log(reduced, state.global_step)
@@ -353,6 +349,15 @@ class ReplayGRPOTrainer(GRPOTrainer):
         """The monitor holds observed batches until the next log, so it is shown only the step before one."""
         by_steps = self.model.training and self.args.logging_strategy == "steps"
         return by_steps and (self.state.global_step + 1) % self.state.logging_steps == 0
+
+
+def _under_eval(logs: Mapping[str, Any]) -> dict[str, Any]:
+    """An evaluation's keys as `eval_...`. After TRL 1.20 they begin as its runtime does, which may name the dataset."""
+    runtime = min((key for key in logs if key.endswith("_runtime")), key=len, default="train_runtime")
+    if runtime == "train_runtime":
+        return {}
+    prefix = runtime.removesuffix("runtime")
+    return {"eval_" + key.removeprefix(prefix): value for key, value in logs.items() if key.startswith(prefix)}
 
 
 def _checked_options(options: Mapping[str, Any] | None, has_recipe: bool) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from replay.samplers import SamplerConfig, build_sampler
 from tests.distributed import run_ranks
 from tests.integrations.trl.engines import routed_by_token, vllm
 from tests.integrations.trl.runs import PROMPTS, assert_same_weights, build, logged, policy, record, serve
-from tests.models import PENALISES_PADDING, tiny_model
+from tests.models import ON_5_17, tiny_model
 from tests.rollout_factory import TRUNCATED, dense_logprobs
 from tests.test_readme import snippet
 from trainers.quickstart.task import END, PAD, VOCABULARY, build_tokenizer
@@ -153,7 +153,7 @@ def test_each_replay_can_be_turned_off(tmp_path):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        slow({"repetition_penalty": 0.1}, "counts padding" if PENALISES_PADDING else "a penalty, a logit bias"),
+        slow({"repetition_penalty": 0.1}, "counts padding" if ON_5_17 else "a penalty, a logit bias"),
         slow({"top_p": 0.5}, "top_k of at most 1024"),
         ({"generation_kwargs": {"num_beams": 2}}, "beam"),
     ],
